@@ -1,0 +1,1 @@
+"""NATS, as Hostler uses it. No other package imports the NATS client."""

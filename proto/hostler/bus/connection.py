@@ -1,0 +1,215 @@
+"""One connection to NATS, carrying typed messages."""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+import nats.errors
+import structlog
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from hostler.proto import limits, subjects
+from hostler.proto.codec import DecodeError, decode, encode
+from hostler.proto.config import BusConfig, read_secret
+from hostler.proto.problems import UserError
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+SERVICE_USER = "service"
+AGENT_USER = "agent"
+
+_PENDING_BYTES = 32 * 1024 * 1024
+_ANSWERS_AT_ONCE = 1024
+
+
+class BusError(Exception):
+    """The bus, or whoever was asked, did not answer. What was sent may or may not have arrived."""
+
+
+class NobodyThereError(BusError):
+    """Nothing listens on the subject, so what was sent did not arrive."""
+
+
+@contextlib.contextmanager
+def as_bus_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except nats.errors.NoRespondersError:
+        raise NobodyThereError(f"{doing}: nobody is listening") from None
+    except TimeoutError:
+        raise BusError(f"{doing}: no answer in time") from None
+    except (nats.errors.Error, OSError, DecodeError) as error:
+        raise BusError(f"{doing}: {error}") from error
+
+
+class Bus:
+    def __init__(self) -> None:
+        self.client = Client()
+        self.connected_at = time.monotonic()
+        self.reconnected = False
+        self._id = secrets.token_hex(8)
+        self._questions = itertools.count()
+        self._awaited: dict[str, asyncio.Future[bytes]] | None = None
+        self._answering: set[asyncio.Task[None]] = set()
+        self._last_error = ""
+        self._refused = asyncio.Event()
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, config: BusConfig, user: str, name: str) -> AsyncIterator["Bus"]:
+        """Waits for the server for as long as it takes, now and after every loss of it."""
+        bus = cls()
+        connecting = asyncio.ensure_future(
+            bus.client.connect(
+                config.url,
+                name=name,
+                user=user,
+                password=read_secret(config.password_file, "bus.password_file"),
+                max_reconnect_attempts=-1,
+                reconnect_time_wait=0.25,  # type: ignore[arg-type]
+                ping_interval=5,
+                error_cb=bus._on_error,
+                reconnected_cb=bus._on_reconnect,
+            )
+        )
+        refused = asyncio.ensure_future(bus._refused.wait())
+        try:
+            await asyncio.wait([connecting, refused], return_when=asyncio.FIRST_COMPLETED)
+            if refused.done():
+                raise UserError(f"NATS refused the password in {config.password_file} for the user {user!r}")
+            try:
+                connecting.result()
+            except nats.errors.Error as error:
+                raise UserError(f"bus.url: cannot use {config.url}: {error}") from None
+            bus.connected_at = time.monotonic()
+            yield bus
+        finally:
+            connecting.cancel()
+            refused.cancel()
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(bus.client.close(), 1)
+
+    @property
+    def connected(self) -> bool:
+        return self.client.is_connected
+
+    @property
+    def closed(self) -> bool:
+        """For good: nats-py does not reconnect after the server has sent an error."""
+        return self.client.is_closed
+
+    def require_connection(self) -> None:
+        """nats-py would buffer the message, and send it when it is long out of date."""
+        if not self.connected:
+            raise BusError("the connection to NATS is down")
+
+    async def publish(self, subject: str, message: object) -> None:
+        """Sends what is repeated anyway, so nothing is done about a failure."""
+        try:
+            self.require_connection()
+            with as_bus_errors(subject):
+                await self.client.publish(subject, checked_size(encode(message)))
+        except BusError as error:
+            if self.connected:
+                log.error("message not sent", subject=subject, error=str(error))
+
+    async def listen(self, subject: str, kind: type[T], handle: Callable[[T, str], None]) -> None:
+        """Calls `handle(message, subject)`, and never replies."""
+
+        async def receive(raw: Msg) -> None:
+            try:
+                message = decode(raw.data, kind)
+            except DecodeError as error:
+                log.warning("message ignored", subject=raw.subject, error=str(error))
+            else:
+                handle(message, raw.subject)
+
+        await self.client.subscribe(subject, cb=receive, pending_bytes_limit=_PENDING_BYTES)
+
+    async def answer(self, subject: str, kind: Any, handle: Callable[[Any], Awaitable[object]]) -> None:
+        """Answers requests side by side. Of several processes on one subject, one gets each request."""
+        room = asyncio.Semaphore(_ANSWERS_AT_ONCE)
+
+        async def respond(raw: Msg) -> None:
+            try:
+                await self.publish(raw.reply, await handle(decode(raw.data, kind)))
+            except Exception:
+                log.exception("request not answered", subject=raw.subject)
+            finally:
+                room.release()
+
+        async def receive(raw: Msg) -> None:
+            await room.acquire()
+            task = asyncio.create_task(respond(raw))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+
+        await self.client.subscribe(subject, queue="one", cb=receive, pending_bytes_limit=_PENDING_BYTES)
+
+    async def ask(self, subject: str, message: object, kind: Any, timeout_s: float) -> Any:
+        self.require_connection()
+        with as_bus_errors(subject):
+            reply = await self.client.request(subject, checked_size(encode(message)), timeout=timeout_s)
+            return decode(reply.data, kind)
+
+    async def answer_pings(self, service: str) -> None:
+        async def pong(_: None) -> None:
+            return None
+
+        await self.answer(subjects.ping(service), None, pong)
+
+    async def ping(self, service: str, timeout_s: float = 2) -> None:
+        await self.ask(subjects.ping(service), None, None, timeout_s)
+
+    async def ask_node(self, node: str, subject: str, message: object, kind: type[T], timeout_s: float) -> T:
+        """Like `ask`, but the reply comes under the node's own prefix, where an agent may publish."""
+        self.require_connection()
+        with as_bus_errors(f"node {node}"):
+            awaited = await self._node_replies()
+            reply_to = subjects.node_reply(node, self._id, str(next(self._questions)))
+            awaited[reply_to] = reply = asyncio.get_running_loop().create_future()
+            try:
+                await self.client.publish(subject, encode(message), reply=reply_to)
+                data = await asyncio.wait_for(reply, timeout_s)
+            finally:
+                del awaited[reply_to]
+            if not data:
+                raise nats.errors.NoRespondersError
+            return decode(data, kind)
+
+    async def _node_replies(self) -> dict[str, asyncio.Future[bytes]]:
+        if self._awaited is None:
+            self._awaited = awaited = dict[str, asyncio.Future[bytes]]()
+
+            async def receive(raw: Msg) -> None:
+                if (reply := awaited.get(raw.subject)) and not reply.done():
+                    reply.set_result(raw.data)
+
+            await self.client.subscribe(subjects.node_reply("*", self._id, "*"), cb=receive)
+        return self._awaited
+
+    async def _on_error(self, error: Exception) -> None:
+        text = str(error) or type(error).__name__
+        if "authorization violation" in text.lower():
+            self._refused.set()
+        if text != self._last_error:
+            self._last_error = text
+            log.warning("trouble with NATS", error=text)
+
+    async def _on_reconnect(self) -> None:
+        self.connected_at = time.monotonic()
+        self.reconnected = True
+        self._last_error = ""
+        log.info("connected to NATS again")
+
+
+def checked_size(data: bytes) -> bytes:
+    if len(data) > limits.MESSAGE_BYTES:
+        raise BusError(f"a message of {len(data):,} bytes is over the limit of {limits.MESSAGE_BYTES:,}")
+    return data

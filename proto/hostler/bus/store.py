@@ -1,0 +1,70 @@
+"""Values by key, for what the ledger must not keep for ever.
+
+This is a plain stream with a subject for each key. A KV bucket would leave a marker for every deleted
+key, and its purge does not overwrite the value on disk.
+"""
+
+import contextlib
+from typing import Any, Generic, TypeVar
+
+from nats.js import api
+from nats.js.errors import NotFoundError
+
+from hostler.bus.connection import Bus, as_bus_errors, checked_size
+from hostler.bus.stream import TIMEOUT_S, ensure_stream
+from hostler.proto import subjects
+from hostler.proto.codec import decode, encode
+
+T = TypeVar("T")
+
+
+class Store(Generic[T]):
+    def __init__(self, bus: Bus, name: str, kind: type[T], **bounds: Any) -> None:
+        self._bus = bus
+        self._js = bus.client.jetstream(timeout=TIMEOUT_S)
+        self._name = name
+        self._stream = f"HOSTLER_{name.upper()}"
+        self._kind = kind
+        self._bounds = bounds
+
+    async def ensure(self) -> None:
+        every_key = [subjects.store(self._name, ">")]
+        await ensure_stream(self._bus, self._stream, subjects=every_key, **self._bounds)
+
+    async def put(self, key: str, value: T) -> None:
+        self._bus.require_connection()
+        with as_bus_errors(f"storing {self._name}"):
+            await self._js.publish(subjects.store(self._name, key), checked_size(encode(value)))
+
+    async def get(self, key: str) -> T | None:
+        self._bus.require_connection()
+        with as_bus_errors(f"reading {self._name}"):
+            try:
+                message = await self._js.get_last_msg(self._stream, subjects.store(self._name, key))
+            except NotFoundError:
+                return None
+            return decode(message.data or b"", self._kind)
+
+    async def erase(self, key: str) -> None:
+        self._bus.require_connection()
+        with as_bus_errors(f"erasing {self._name}"), contextlib.suppress(NotFoundError):
+            message = await self._js.get_last_msg(self._stream, subjects.store(self._name, key))
+            await self._js.delete_msg(self._stream, message.seq or 0)
+
+    async def keys(self) -> list[str]:
+        """At most 100,000, which is the server's page."""
+        self._bus.require_connection()
+        with as_bus_errors(f"listing {self._name}"):
+            info = await self._js.stream_info(self._stream, subjects_filter=subjects.store(self._name, ">"))
+        prefix = subjects.store(self._name, "")
+        return [subject.removeprefix(prefix) for subject in info.state.subjects or ()]
+
+
+def environments(bus: Bus) -> Store[dict[str, str]]:
+    """Jobs' variables, until the job ends. Their number is bounded by that of unfinished jobs."""
+    return Store(bus, "environments", dict[str, str], discard=api.DiscardPolicy.NEW)
+
+
+def last_lines(bus: Bus) -> Store[str]:
+    """The end of the newest 100,000 members' output, by member key."""
+    return Store(bus, "tails", str, max_msgs=100_000, max_msgs_per_subject=1, discard=api.DiscardPolicy.OLD)

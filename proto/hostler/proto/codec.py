@@ -1,0 +1,44 @@
+"""Typed messages to bytes and back. Fields go by name, so a reader passes over those it does not know."""
+
+from typing import Any, TypeVar
+
+import msgpack
+import msgspec
+
+from hostler.proto.events import FORMAT, Record
+
+T = TypeVar("T")
+
+
+class DecodeError(Exception):
+    pass
+
+
+def encode(message: object) -> bytes:
+    return msgpack.packb(msgspec.to_builtins(message, builtin_types=(bytes,)))
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    return _convert(_unpack(data), kind)
+
+
+def decode_record(data: bytes) -> Record:
+    fields = _unpack(data)
+    found = fields.get("format") if isinstance(fields, dict) else None
+    if found != FORMAT:
+        raise DecodeError(f"it has format {found}, and this version of Hostler reads format {FORMAT}")
+    return _convert(fields, Record)
+
+
+def _unpack(data: bytes) -> Any:
+    try:
+        return msgpack.unpackb(data, strict_map_key=False)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise DecodeError(f"it is not msgpack: {error!r}") from error
+
+
+def _convert(fields: Any, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(fields, kind, builtin_types=(bytes,))
+    except msgspec.ValidationError as error:
+        raise DecodeError(str(error)) from error

@@ -1,0 +1,196 @@
+"""Settings: a TOML file, then `--set section.key=value`. docs/configuration.md describes each."""
+
+import json
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from hostler.proto import limits
+from hostler.proto.documents import decode_text
+from hostler.proto.node import NODE_NAME
+from hostler.proto.problems import RefusedError, UserError
+from hostler.proto.text import quoted, suggest
+from hostler.proto.units import format_duration, format_size, parse_duration, parse_size
+
+
+class Mib(int):
+    """A size, written with a unit."""
+
+
+class Seconds(float):
+    """A duration, written with a unit."""
+
+
+class BusConfig(Struct, frozen=True):
+    url: str = "nats://127.0.0.1:4222"
+    password_file: str = ""
+
+
+class NatsConfig(Struct, frozen=True):
+    server: str = ""
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 0
+
+
+class GatewayConfig(Struct, frozen=True):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8470
+    token_file: str = ""
+    max_requests: Annotated[int, Meta(ge=1)] = 512
+
+
+class AdmissionConfig(Struct, frozen=True):
+    default_memory: Mib = Mib(1024)
+    default_grace: Seconds = Seconds(30)
+    max_pending: Annotated[int, Meta(ge=1)] = 200_000
+
+
+class RankerConfig(Struct, frozen=True):
+    policy: Literal["elas", "fifo"] = "elas"
+    min_run: Seconds = Seconds(60)
+
+
+class PlacementConfig(Struct, frozen=True):
+    node_silence: Seconds = Seconds(15)
+
+
+class BrokerConfig(Struct, frozen=True):
+    reserve: Mib = Mib(512)
+
+
+class AgentConfig(Struct, frozen=True):
+    name: Annotated[str, Meta(pattern=rf"^\Z|{NODE_NAME}", title="up to 63 letters, digits, - and _")] = ""
+    dir: str = ""
+    cpus: Annotated[int, Meta(ge=0, le=limits.CPUS)] = 0
+    memory: Mib = Mib(0)
+    gpus: str = "all"
+    emulate_gpus: Annotated[int, Meta(ge=0, le=64)] = 0
+    gpu_memory: Mib = Mib(16 * 1024)
+    gpu_model: Annotated[str, Meta(pattern=r"^[ -~]{1,63}\Z", title="1 to 63 ASCII characters")] = "Stand-in"
+    containment: Literal["auto", "cgroup2", "cgroup1", "subreaper"] = "auto"
+    checkpoint_root: str = ""
+    log_limit: Mib = Mib(64)
+    log_total: Mib = Mib(10 * 1024)
+    log_retention: Seconds = Seconds(30 * 86400)
+
+
+class LogConfig(Struct, frozen=True):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["text", "json"] = "text"
+    health_file: str = ""
+
+
+class Config(Struct, frozen=True):
+    bus: BusConfig = field(default_factory=BusConfig)
+    nats: NatsConfig = field(default_factory=NatsConfig)
+    gateway: GatewayConfig = field(default_factory=GatewayConfig)
+    admission: AdmissionConfig = field(default_factory=AdmissionConfig)
+    ranker: RankerConfig = field(default_factory=RankerConfig)
+    placement: PlacementConfig = field(default_factory=PlacementConfig)
+    broker: BrokerConfig = field(default_factory=BrokerConfig)
+    agent: AgentConfig = field(default_factory=AgentConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+
+
+SETTINGS: dict[str, Any] = {
+    f"{section.name}.{setting.name}": setting.type
+    for section in msgspec.structs.fields(Config)
+    for setting in msgspec.structs.fields(section.type)
+}
+
+_LEAST: dict[str, Mib | Seconds] = {
+    "admission.default_memory": Mib(1),
+    "placement.node_silence": Seconds(3),
+    "agent.gpu_memory": Mib(1),
+    "agent.log_limit": Mib(1),
+}
+
+
+def load(path: Path | None = None, overrides: Iterable[str] = ()) -> Config:
+    config = Config()
+    if path is not None:
+        for name, value in _read_file(path).items():
+            try:
+                config = replace(config, name, value)
+            except UserError as error:
+                raise UserError(f"{path}: {error}") from None
+    for override in overrides:
+        name, equals, value = override.partition("=")
+        if not equals:
+            raise UserError(f"--set takes section.key=value, not {quoted(override)}")
+        config = replace(config, name.strip(), value.strip())
+    return config
+
+
+def replace(config: Config, name: str, value: object) -> Config:
+    if name not in SETTINGS:
+        raise UserError(f"there is no setting {quoted(name)}; {suggest(name, SETTINGS)}")
+    try:
+        parsed = _parse(value, SETTINGS[name])
+    except ValueError as error:
+        raise UserError(f"{name}: {error}") from None
+    if name in _LEAST and parsed < (least := _LEAST[name]):
+        shown = format_size(least) if isinstance(least, Mib) else format_duration(least)
+        raise UserError(f"{name} must be at least {shown}")
+    section, key = name.split(".")
+    changed = msgspec.structs.replace(getattr(config, section), **{key: parsed})
+    return msgspec.structs.replace(config, **{section: changed})
+
+
+def dump(config: Config) -> str:
+    """TOML that `load` reads back as the same settings."""
+    lines = []
+    for name in SETTINGS:
+        section, key = name.split(".")
+        value = getattr(getattr(config, section), key)
+        if isinstance(value, Mib | Seconds):
+            value = f"{value:d}MiB" if isinstance(value, Mib) else f"{value:f}s"
+        lines.append(f"{name} = {json.dumps(value, ensure_ascii=False)}\n")
+    return "".join(lines)
+
+
+def read_secret(path: str, setting: str) -> str:
+    if not path:
+        raise UserError(f"{setting} is not set")
+    try:
+        secret = Path(path).read_text().strip()
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"{setting}: cannot read {path}: {error}") from None
+    if not secret:
+        raise UserError(f"{setting}: {path} is empty")
+    return secret
+
+
+def _parse(value: object, kind: Any) -> Any:
+    if kind is Mib:
+        return Mib(parse_size(value))
+    if kind is Seconds:
+        return Seconds(parse_duration(value))
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        if get_origin(kind) is Literal:
+            raise ValueError(f"{quoted(value)} is not one of {', '.join(get_args(kind))}") from None
+        title = get_args(kind)[1].title if get_origin(kind) is Annotated else None
+        raise ValueError(f"{quoted(value)} will not do: {f'expected {title}' if title else error}") from None
+
+
+def _read_file(path: Path) -> dict[str, object]:
+    try:
+        with path.open("rb") as file:
+            document = tomllib.loads(decode_text(file.read(limits.BODY_BYTES + 1)))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except (RefusedError, ValueError, RecursionError) as error:
+        raise UserError(f"{path}: {error}") from None
+    settings: dict[str, object] = {}
+    for section, table in document.items():
+        if isinstance(table, dict):
+            settings |= {f"{section}.{key}": value for key, value in table.items()}
+        else:
+            settings[section] = table
+    return settings

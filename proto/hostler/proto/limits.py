@@ -1,0 +1,21 @@
+"""Bounds on what users send. docs/limits.md lists them with the bounds that are settings."""
+
+BODY_BYTES = 256 * 1024
+NESTING = 8
+COMMAND_BYTES = 32 * 1024
+ENV_BYTES = 64 * 1024
+NAME_CHARS = 128
+PATH_CHARS = 4096
+IDEMPOTENCY_KEY_CHARS = 255
+GPUS = 1024
+CPUS = 65536
+EPOCHS = 1_000_000_000
+RETRIES = 100
+GRACE_S = 86400
+PAGE_JOBS = 1000
+POLL_S = 60
+TAIL_LINES = 10_000
+NODES = 10_000
+
+# nats-py closes its connection for good on a message near the server's 1 MiB.
+MESSAGE_BYTES = 512 * 1024

@@ -1,0 +1,162 @@
+"""What travels on plain NATS. None of it is stored, and any of it may be lost."""
+
+from msgspec import Struct
+
+from hostler.proto.job import Exit, Progress, Stop
+from hostler.proto.node import NodeInfo
+from hostler.proto.problems import Refusal
+
+HEARTBEAT_S = 1.0
+# Advice and reports are repeated every heartbeat, and disregarded after this long.
+EXPIRY_S = 6.0
+
+
+# Gateway and admission
+
+
+class Submit(Struct, frozen=True, tag=True):
+    """Admission answers from a state at least as new as `after_seq`, which the caller may have seen."""
+
+    user: str
+    after_seq: int
+    body: bytes
+    key: str | None = None
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    user: str
+    after_seq: int
+    job: int
+    body: bytes
+
+
+class Admitted(Struct, frozen=True, tag=True):
+    """The request has taken effect once a follower has reached `seq`."""
+
+    job: int
+    seq: int
+    replayed: bool = False
+
+
+class NotAdmitted(Struct, frozen=True, tag=True):
+    refusal: Refusal
+
+
+# Advice
+
+
+class Ranking(Struct, frozen=True, kw_only=True):
+    """Jobs with their ranks, lowest first. Under a `strict` policy no job passes one that does not fit."""
+
+    seq: int
+    policy: str
+    strict: bool
+    waiting: dict[int, float]
+    running: dict[int, float]
+
+
+class Offers(Struct, frozen=True):
+    """For each node and GPU, the MiB that its tenants may add up to, those already there included."""
+
+    capacity_mib: dict[str, dict[str, int]]
+
+
+class Waits(Struct, frozen=True):
+    """Why the first job of each queue did not start, by its id, which goes for its whole queue.
+
+    `others` is for the queues that were not tried, and for those behind a `blocker` in its own.
+    """
+
+    reasons: dict[int, str]
+    others: str | None = None
+    blocker: int | None = None
+
+
+# Placement and agents
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """All that an agent needs to start one member, but for the user's environment."""
+
+    job: int
+    attempt: int
+    command: str | tuple[str, ...]
+    workdir: str | None = None
+    gpus: tuple[str, ...] = ()
+    gpu_memory_mib: int = 0
+    cpus: int
+    memory_mib: int
+    memory_asked: bool
+    epochs: int | None = None
+    time_limit_s: float | None = None
+    stop: Stop
+
+
+class Order(Struct, frozen=True, kw_only=True):
+    """One member that should be on the node.
+
+    `launch` and `env` come only until the ledger has it as `launched`, and only for as many members as
+    fit one message. A `launch` without an `env` means that the stored environment is gone.
+    """
+
+    key: str
+    launched: bool
+    launch: Launch | None = None
+    env: dict[str, str] | None = None
+    stop: Stop | None = None
+
+
+class Orders(Struct, frozen=True, kw_only=True):
+    ledger: str
+    seq: int
+    agent_id: str
+    members: tuple[Order, ...]
+
+
+class MemberReport(Struct, frozen=True, kw_only=True):
+    started_at: float | None = None
+    cores: tuple[int, ...] = ()
+    progress: Progress | None = None
+    exit: Exit | None = None
+    last_lines: str = ""
+
+
+class GpuUse(Struct, frozen=True, kw_only=True):
+    """`ours_mib` is what Hostler's jobs hold, or None where the driver does not let us tell."""
+
+    used_mib: int | None = None
+    ours_mib: int | None = None
+    percent: int | None = None
+    fault: str | None = None
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """A node with a `problem` takes no new jobs. `notes` are only for people to read."""
+
+    node: NodeInfo
+    members: dict[str, MemberReport] = {}
+    gpus: dict[str, GpuUse] = {}
+    cpu_percent: float = 0.0
+    memory_used_mib: int = 0
+    problem: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+# Gateway and agents
+
+
+class ReadLog(Struct, frozen=True):
+    """Output from `offset` on or, with `tail`, from that many lines before the end."""
+
+    key: str
+    offset: int = 0
+    tail: int | None = None
+
+
+class LogChunk(Struct, frozen=True, kw_only=True):
+    """`data` begins at `offset`: later than asked, if output was dropped. `size` is all output so far."""
+
+    found: bool = True
+    offset: int = 0
+    data: bytes = b""
+    size: int = 0

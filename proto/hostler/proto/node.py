@@ -1,0 +1,48 @@
+"""What a node has. These types are part of the stored format."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+# A node's name is one token of a NATS subject.
+NODE_NAME = r"^[A-Za-z0-9_-]{1,63}\Z"
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    """`memory_mib` is what programs can use: the card's total less the driver's own reserve."""
+
+    uuid: str
+    index: int
+    model: str
+    memory_mib: int
+    emulated: bool = False
+    numa: int | None = None
+    nvlinks: tuple[int, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.model} (emulated)" if self.emulated else self.model
+
+    def is_a(self, model: str | None) -> bool:
+        """Whole words in any case: `a100` is an "NVIDIA A100-SXM4-80GB", and `a10` is not."""
+        return model is None or _words(model) <= _words(self.label)
+
+    def lendable_mib(self, reserve_mib: int) -> int:
+        return max(0, self.memory_mib - reserve_mib)
+
+
+class NodeInfo(Struct, frozen=True, kw_only=True):
+    """`agent_id` tells two machines apart that were given one name."""
+
+    name: Annotated[str, Meta(pattern=NODE_NAME)]
+    agent_id: str
+    cpus: Annotated[int, Meta(ge=1)]
+    memory_mib: Annotated[int, Meta(ge=1)]
+    gpus: tuple[Gpu, ...] = ()
+    containment: str = ""
+    driver: str | None = None
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", text.lower())) or {text}

@@ -1,0 +1,41 @@
+"""Every NATS subject.
+
+Agents may publish only under FROM_NODES and listen only under TO_NODES. NATS does not check reply
+subjects, so no stream may listen under FROM_NODES, and no service may answer a message from there.
+"""
+
+LEDGER = "hostler.ledger.*"
+LEDGER_REQUESTS = "hostler.ledger.requests"
+LEDGER_DECISIONS = "hostler.ledger.decisions"
+
+ADMISSION = "hostler.admission"
+RANKING = "hostler.advice.ranking"
+OFFERS = "hostler.advice.offers"
+WAITS = "hostler.advice.waits"
+
+FROM_NODES = "hostler.from.>"
+TO_NODES = "hostler.to.>"
+
+
+def ping(service: str) -> str:
+    return f"hostler.ping.{service}"
+
+
+def store(name: str, key: str) -> str:
+    return f"hostler.store.{name}.{key}"
+
+
+def report(node: str) -> str:
+    return f"hostler.from.{node}.report"
+
+
+def node_reply(node: str, asker: str, question: str) -> str:
+    return f"hostler.from.{node}.reply.{asker}.{question}"
+
+
+def orders(node: str) -> str:
+    return f"hostler.to.{node}.orders"
+
+
+def read_log(node: str) -> str:
+    return f"hostler.to.{node}.log"

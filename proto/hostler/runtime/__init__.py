@@ -1,0 +1,1 @@
+"""What every long-running Hostler process shares: start-up, logs, health and pacing."""

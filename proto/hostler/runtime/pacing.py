@@ -1,0 +1,55 @@
+"""When a loop runs next, and how long what it has heard stays true."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from hostler.bus.connection import Bus
+from hostler.proto.messages import EXPIRY_S
+
+T = TypeVar("T")
+
+
+class Bell:
+    """Wakes one loop. Any number of rings while it works count as one."""
+
+    def __init__(self) -> None:
+        self._rung = asyncio.Event()
+
+    def ring(self, *_: object) -> None:
+        self._rung.set()
+
+    async def wait(self, timeout_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._rung.wait()
+        self._rung.clear()
+
+
+class Advice(Generic[T]):
+    """The newest message on a subject, until it expires. The clock is the listener's own."""
+
+    def __init__(self) -> None:
+        self._message: T | None = None
+        self._heard_at = 0.0
+
+    @classmethod
+    async def follow(
+        cls, bus: Bus, subject: str, kind: type[T], on_change: Callable[[], None] = lambda: None
+    ) -> "Advice[T]":
+        advice: Advice[T] = cls()
+
+        def hear(message: T, _: str) -> None:
+            changed = message != advice.current
+            advice._message, advice._heard_at = message, time.monotonic()
+            if changed:
+                on_change()
+
+        await bus.listen(subject, kind, hear)
+        return advice
+
+    @property
+    def current(self) -> T | None:
+        return self._message if time.monotonic() - self._heard_at < EXPIRY_S else None

@@ -1,0 +1,1 @@
+"""May this be done, and could it ever run here?"""

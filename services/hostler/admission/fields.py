@@ -1,0 +1,135 @@
+"""Checks the fields of a request one by one, so that every refusal names its field."""
+
+import functools
+import re
+import signal
+import unicodedata
+from collections.abc import Callable
+from typing import Any, Required, TypeVar, cast, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from hostler.proto import limits
+from hostler.proto.problems import RefusedError
+from hostler.proto.text import quoted, suggest
+from hostler.proto.units import format_duration, parse_duration, parse_size
+
+T = TypeVar("T")
+
+# Names of the public interface that this version cannot honour. Ignoring one would run the wrong thing.
+_NOT_SUPPORTED = {"image": "containers", "array": "arrays", "after": "dependencies"}
+_WITH_UNITS = {"memory", "gpu_memory", "grace", "time_limit"}
+_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGABRT", "SIGKILL", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTERM")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+def checked(document: object, kind: type[T]) -> T:
+    """The document as the TypedDict `kind`. A null is a field left out, and "2" will do for 2."""
+    if not isinstance(document, dict):
+        raise RefusedError(f"the body must be a JSON object, not {quoted(document)}", "body")
+    types = _field_types(kind)
+    request = {}
+    for name, value in document.items():
+        if name in _NOT_SUPPORTED and "command" in types:
+            if value is not None:
+                raise RefusedError(f"{name}: this version does not support {_NOT_SUPPORTED[name]}", name)
+        elif name not in types:
+            raise RefusedError(f"unknown field {quoted(name)}; {suggest(name, types)}", name[:100])
+        elif value is not None:
+            request[name] = _convert(name, value, types[name])
+    return cast(T, request)
+
+
+def size(field: str, text: str) -> int:
+    mib = _parsed(field, parse_size, text)
+    if not mib:
+        raise RefusedError(f"{field} must be at least 1MiB", field)
+    return mib
+
+
+def time_limit(text: str) -> float:
+    seconds = _parsed("time_limit", parse_duration, text)
+    if not seconds:
+        raise RefusedError("time_limit must be more than 0s; leave it out for no limit", "time_limit")
+    return seconds
+
+
+def grace(text: str) -> float:
+    seconds = _parsed("grace", parse_duration, text)
+    if seconds > limits.GRACE_S:
+        raise RefusedError(f"grace: {text} is over the limit of {format_duration(limits.GRACE_S)}", "grace")
+    return seconds
+
+
+def signal_name(text: str) -> str:
+    for name in _SIGNALS:
+        if text.upper() in (name, name.removeprefix("SIG"), str(signal.Signals[name].value)):
+            return name
+    raise RefusedError(f"signal: {quoted(text)} is not one of {', '.join(_SIGNALS)}", "signal")
+
+
+def label(field: str, text: str) -> str:
+    """One line of text, with nothing in it that steers a terminal."""
+    if not text.strip():
+        raise RefusedError(f"{field} is blank", field)
+    if any(unicodedata.category(character) in ("Cc", "Zl", "Zp") for character in text):
+        raise RefusedError(f"{field} must be one line with no control characters: {quoted(text)}", field)
+    return text
+
+
+def workdir(text: str) -> str:
+    if not text.startswith("/") or "\0" in text:
+        raise RefusedError(f"workdir must be an absolute path, not {quoted(text)}", "workdir")
+    return text
+
+
+def command(value: str | list[str] | None) -> str | tuple[str, ...]:
+    words = [value] if isinstance(value, str) else value
+    if not words or not words[0].strip():
+        raise RefusedError("command is needed: a list of arguments, or one string for the shell", "command")
+    _check_bytes("command", words, limits.COMMAND_BYTES)
+    return value if isinstance(value, str) else tuple(words)
+
+
+def env(variables: dict[str, str]) -> dict[str, str]:
+    for name in variables:
+        if not _VARIABLE.fullmatch(name):
+            raise RefusedError(f"env: {quoted(name)} is not a variable's name", "env")
+        if name.startswith("HOSTLER_") or name == "CUDA_VISIBLE_DEVICES":
+            raise RefusedError(f"env: {quoted(name)} is Hostler's to set; leave it out", "env")
+    _check_bytes("env", [f"{name}={value}" for name, value in variables.items()], limits.ENV_BYTES)
+    return variables
+
+
+@functools.cache
+def _field_types(kind: type) -> dict[str, Any]:
+    hints = get_type_hints(kind, include_extras=True)
+    return {name: get_args(hint)[0] if get_origin(hint) is Required else hint for name, hint in hints.items()}
+
+
+def _convert(name: str, value: object, annotation: Any) -> object:
+    if name in _WITH_UNITS and type(value) in (int, float):
+        value = str(value)  # so that the unit's parser says what is missing
+    try:
+        return msgspec.convert(value, annotation, strict=False)
+    except msgspec.ValidationError:
+        pass
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
+        return _convert(name, int(value), annotation)
+    # The values of `env` may be secrets, so they are not repeated.
+    given = "" if name == "env" else f", not {quoted(value)}"
+    raise RefusedError(f"{name} must be {get_args(annotation)[-1].title}{given}", name)
+
+
+def _parsed(field: str, parse: Callable[[object], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise RefusedError(f"{field}: {error}", field) from None
+
+
+def _check_bytes(field: str, texts: list[str], limit: int) -> None:
+    if any("\0" in text for text in texts):
+        raise RefusedError(f"{field} holds a NUL character, which no program can be given", field)
+    if (total := sum(len(text.encode()) + 1 for text in texts)) > limit:
+        raise RefusedError(f"{field} is {total:,} bytes, over the limit of {limit // 1024} KiB", field)

@@ -1,0 +1,102 @@
+"""Turns what a user asks into the event that records it, or refuses."""
+
+import re
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hostler.admission import fields
+from hostler.ledger.apply import no_such_job
+from hostler.ledger.capacity import never_fits
+from hostler.ledger.state import State
+from hostler.proto import limits
+from hostler.proto.config import Config
+from hostler.proto.events import CancelRequested
+from hostler.proto.job import JobSpec, Role, Shape, Stop
+from hostler.proto.problems import RefusedError
+from hostler.proto.request import CancelRequest, JobRequest
+from hostler.proto.text import count
+
+_LAUNCHERS = re.compile(r"python[0-9.]*|bash|sh|torchrun|accelerate|deepspeed|uv|launch|run|exec")
+
+
+class Admission(NamedTuple):
+    spec: JobSpec
+    env: dict[str, str]
+
+
+def admit(state: State, config: Config, user: str, document: object) -> Admission:
+    request = fields.checked(document, JobRequest)
+    command = fields.command(request.get("command"))
+    env = fields.env(request.get("env", {}))
+    if request.get("nodes", 1) != 1:
+        raise RefusedError("nodes: this version runs a job on 1 node", "nodes")
+    spec = JobSpec(
+        name=fields.label("name", request["name"]) if "name" in request else default_name(command),
+        user=user,
+        team=fields.label("team", request["team"]) if "team" in request else None,
+        roles=(),
+        workdir=fields.workdir(request["workdir"]) if "workdir" in request else None,
+        epochs=request.get("epochs"),
+        preempt=request.get("preempt", "auto"),
+        signal=fields.signal_name(request.get("signal", "SIGTERM")),
+        grace_s=fields.grace(request["grace"]) if "grace" in request else float(config.admission.default_grace),
+        time_limit_s=fields.time_limit(request["time_limit"]) if "time_limit" in request else None,
+        retries=request.get("retries", 0),
+    )
+    role = Role(shape=_shape(state, config, request), command=command, memory_asked="memory" in request)
+    if state.pending >= config.admission.max_pending:
+        waiting = count(state.pending, "waiting job")
+        raise RefusedError(f"the queue is at its limit of {waiting} (admission.max_pending)", None, 429)
+    return Admission(replace(spec, roles=(role,)), env)
+
+
+def cancel(state: State, user: str, job_id: int, document: object) -> CancelRequested | None:
+    """None if the job has already ended, which is no error."""
+    request = fields.checked(document, CancelRequest)
+    if (job := state.jobs.get(job_id)) is None:
+        refusal = no_such_job(job_id)
+        raise RefusedError(refusal.detail, refusal.field, refusal.status)
+    stop = Stop(
+        fields.signal_name(request.get("signal", "SIGTERM")),
+        fields.grace(request["grace"]) if "grace" in request else job.spec.grace_s,
+    )
+    return None if job.state.finished else CancelRequested(job_id, user, stop)
+
+
+def default_name(command: str | tuple[str, ...]) -> str:
+    """The script rather than its interpreter: `python -u src/train.py` is "train.py"."""
+    words = [word.rsplit("/", 1)[-1] for word in (command.split() if isinstance(command, str) else command)]
+    name = words[0]
+    if _LAUNCHERS.fullmatch(name):
+        scripts = (word for word in words[1:] if re.fullmatch(r"[A-Za-z_][\w.-]*", word))
+        name = next((word for word in scripts if not _LAUNCHERS.fullmatch(word)), name)
+    return "".join(filter(str.isprintable, name)).strip()[: limits.NAME_CHARS] or "job"
+
+
+def _shape(state: State, config: Config, request: JobRequest) -> Shape:
+    gpu_memory_mib = fields.size("gpu_memory", request["gpu_memory"]) if "gpu_memory" in request else 0
+    gpus = request.get("gpus", 0)
+    if gpus and gpu_memory_mib:
+        raise RefusedError("gpu_memory asks for a share of one GPU, so leave out gpus", "gpu_memory")
+    on_gpu = bool(gpus or gpu_memory_mib)
+    model = fields.label("gpu_model", request["gpu_model"]) if "gpu_model" in request else None
+    if model is not None and not on_gpu:
+        raise RefusedError("gpu_model needs gpus or gpu_memory beside it", "gpu_model")
+    cpus = request.get("cpus", "auto")
+    shape = Shape(
+        gpus=gpus,
+        gpu_model=model,
+        gpu_memory_mib=gpu_memory_mib,
+        cpus=cpus if isinstance(cpus, int) else None if on_gpu else 1,
+        memory_mib=fields.size("memory", request["memory"]) if "memory" in request else 1,
+    )
+    # With no node yet nothing can be ruled out, and the job waits for one.
+    nodes = [node.info for node in state.nodes.values()]
+    if nodes and (refusal := never_fits(shape, nodes, config.broker.reserve)):
+        raise RefusedError(refusal.detail, refusal.field)
+    if "memory" in request:
+        return shape
+    default_mib = config.admission.default_memory * max(1, gpus)
+    able_mib = (node.memory_mib for node in nodes if not never_fits(shape, [node], config.broker.reserve))
+    return replace(shape, memory_mib=min(default_mib, max(able_mib, default=default_mib)))

@@ -1,0 +1,80 @@
+"""Answers the gateway's requests, each once its record is in the ledger."""
+
+import hashlib
+import json
+
+import structlog
+from msgspec.structs import replace
+
+from hostler.admission import policy
+from hostler.admission.environments import Environments
+from hostler.admission.writer import Writer
+from hostler.bus import store
+from hostler.bus.connection import BusError
+from hostler.ledger.apply import Accepted, Outcome, earlier_use
+from hostler.ledger.follower import Follower
+from hostler.proto import subjects
+from hostler.proto.config import Config
+from hostler.proto.documents import read_json
+from hostler.proto.events import Submitted
+from hostler.proto.messages import Admitted, Cancel, NotAdmitted, Submit
+from hostler.proto.problems import Refusal, RefusedError
+from hostler.runtime.process import Process
+
+log = structlog.get_logger()
+
+
+async def serve(process: Process) -> None:
+    follower = await Follower.start(process)
+    stored = store.environments(process.bus)
+    await stored.ensure()
+    desk = Desk(process.config, follower, Writer(follower), Environments(follower, stored))
+    process.tasks.create_task(desk.writer.run())
+    process.tasks.create_task(desk.environments.run())
+    await process.bus.answer(subjects.ADMISSION, Submit | Cancel, desk.handle)
+    await process.bus.answer_pings("admission")
+    process.ready()
+
+
+class Desk:
+    def __init__(self, config: Config, follower: Follower, writer: Writer, environments: Environments) -> None:
+        self.config = config
+        self.follower = follower
+        self.writer = writer
+        self.environments = environments
+
+    async def handle(self, request: Submit | Cancel) -> Admitted | NotAdmitted:
+        outcome: Outcome
+        try:
+            await self.follower.reach(request.after_seq, timeout_s=2)
+            outcome = await (self._submit(request) if isinstance(request, Submit) else self._cancel(request))
+        except RefusedError as error:
+            outcome = error.refusal
+        except BusError as error:
+            outcome = Refusal(f"the ledger did not confirm the request ({error})", status=503)
+        if isinstance(outcome, Accepted):
+            log.info(type(request).__name__.lower(), job=outcome.job, user=request.user)
+            return Admitted(outcome.job, self.follower.state.seq, outcome.replayed)
+        assert outcome is not None
+        return NotAdmitted(outcome)
+
+    async def _submit(self, request: Submit) -> Outcome:
+        document = read_json(request.body)
+        digest = None
+        if request.key is not None:
+            digest = hashlib.sha256(json.dumps([request.key, document], sort_keys=True).encode()).hexdigest()
+        # A repeat gets its first answer, even if the job would be refused by now.
+        if earlier := earlier_use(self.follower.state, request.user, request.key, digest):
+            return earlier
+        spec, env = policy.admit(self.follower.state, self.config, request.user, document)
+        if env:
+            spec = replace(spec, env_ref=await self.environments.keep(env))
+        outcome = await self.writer.write(Submitted(spec, request.key, digest))
+        if spec.env_ref and (not isinstance(outcome, Accepted) or outcome.replayed):
+            self.environments.forget(spec.env_ref)
+        return outcome
+
+    async def _cancel(self, request: Cancel) -> Outcome:
+        document = read_json(request.body) if request.body.strip() else {}
+        event = policy.cancel(self.follower.state, request.user, request.job, document)
+        return await self.writer.write(event) if event else Accepted(request.job)

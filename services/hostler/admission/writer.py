@@ -1,0 +1,67 @@
+"""Appends users' requests to the ledger, many to a record, and reads back what each came to."""
+
+import asyncio
+import secrets
+import time
+
+from hostler.bus.connection import BusError
+from hostler.ledger.apply import Outcome
+from hostler.ledger.follower import Follower
+from hostler.proto import limits, subjects
+from hostler.proto.codec import encode
+from hostler.proto.events import Record, Request
+from hostler.runtime.pacing import Bell
+
+_READ_BACK_S = 4.0
+
+
+class Writer:
+    """Its backlog is bounded by the number of requests that the bus answers at once."""
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        self._backlog: list[tuple[Request, asyncio.Future[Outcome]]] = []
+        self._bell = Bell()
+        self._record_id = ""
+        self._outcomes: list[Outcome] = []
+        follower.listeners.append(self._on_record)
+
+    async def write(self, event: Request) -> Outcome:
+        outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._backlog.append((event, outcome))
+        self._bell.ring()
+        return await outcome
+
+    async def run(self) -> None:
+        while True:
+            if not self._backlog:
+                await self._bell.wait(60)
+                continue
+            batch = self._take_batch()
+            self._record_id, self._outcomes = secrets.token_hex(8), []
+            record = Record(id=self._record_id, at=time.time(), events=tuple(event for event, _ in batch))
+            try:
+                seq = await self._follower.stream.append(subjects.LEDGER_REQUESTS, record)
+                await self._follower.reach(seq, _READ_BACK_S)
+                if not self._outcomes:
+                    raise BusError("the ledger was replaced")
+            except BusError as error:
+                # Those queued behind would wait as long again, for callers that have given up by then.
+                for _, outcome in batch + self._backlog:
+                    outcome.set_exception(error)
+                self._backlog.clear()
+            else:
+                for (_, outcome), result in zip(batch, self._outcomes, strict=True):
+                    outcome.set_result(result)
+
+    def _take_batch(self) -> list[tuple[Request, asyncio.Future[Outcome]]]:
+        size = taken = 0
+        while taken < len(self._backlog) and size < limits.MESSAGE_BYTES // 2:
+            size += len(encode(self._backlog[taken][0]))
+            taken += 1
+        batch, self._backlog = self._backlog[:taken], self._backlog[taken:]
+        return batch
+
+    def _on_record(self, record: Record, outcomes: list[Outcome]) -> None:
+        if record.id == self._record_id:
+            self._outcomes = outcomes

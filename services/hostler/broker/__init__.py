@@ -1,0 +1,1 @@
+"""How do several jobs share one GPU's memory?"""

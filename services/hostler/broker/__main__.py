@@ -1,0 +1,4 @@
+from hostler.broker.service import serve
+from hostler.runtime.process import main
+
+main("broker", serve)

@@ -1,0 +1,1 @@
+"""Who is calling, and what do they want to see?"""

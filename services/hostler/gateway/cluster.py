@@ -1,0 +1,75 @@
+"""All that the gateway knows: the ledger, and what agents and services are saying now."""
+
+import asyncio
+from dataclasses import dataclass
+
+from hostler.bus import store
+from hostler.bus.connection import Bus, BusError, NobodyThereError
+from hostler.ledger.follower import Follower
+from hostler.ledger.reports import Reports
+from hostler.ledger.state import Job, State
+from hostler.proto import subjects
+from hostler.proto.messages import Admitted, Cancel, NotAdmitted, Ranking, Submit, Waits
+from hostler.proto.problems import RefusedError
+from hostler.runtime.pacing import Advice
+from hostler.runtime.process import Process
+
+_ADMISSION_S = 10.0
+_READ_BACK_S = 5.0
+
+
+@dataclass
+class Cluster:
+    bus: Bus
+    follower: Follower
+    reports: Reports
+    ranking: Advice[Ranking]
+    waits: Advice[Waits]
+    last_lines: store.Store[str]
+
+    @classmethod
+    async def follow(cls, process: Process) -> "Cluster":
+        bus = process.bus
+        follower = await Follower.start(process)
+        return cls(
+            bus,
+            follower,
+            await Reports.follow(bus, follower.state),
+            await Advice.follow(bus, subjects.RANKING, Ranking),
+            await Advice.follow(bus, subjects.WAITS, Waits),
+            store.last_lines(bus),
+        )
+
+    @property
+    def state(self) -> State:
+        return self.follower.state
+
+    async def ask_admission(self, request: Submit | Cancel) -> tuple[Job, bool]:
+        """The job as the request left it, and whether an earlier request had already made it."""
+        try:
+            answer: Admitted | NotAdmitted = await self.bus.ask(
+                subjects.ADMISSION, request, Admitted | NotAdmitted, _ADMISSION_S
+            )
+        except NobodyThereError:
+            raise RefusedError("admission is not running, so nothing was done", None, 503) from None
+        if isinstance(answer, NotAdmitted):
+            raise RefusedError(answer.refusal.detail, answer.refusal.field, answer.refusal.status)
+        await self.follower.reach(answer.seq, _READ_BACK_S)
+        return self.state.jobs[answer.job], answer.replayed
+
+    async def not_ready(self) -> str | None:
+        """What keeps a job from running, if anything. Jobs run without the ranker and the broker."""
+        if not self.bus.connected:
+            return "the connection to NATS is down"
+        needed = ("admission", "placement")
+        answers = await asyncio.gather(*(self.bus.ping(name) for name in needed), return_exceptions=True)
+        for name, answer in zip(needed, answers, strict=True):
+            if isinstance(answer, BusError):
+                return f"{name} is not running"
+        if self.waits.current is None:
+            return "placement has not made a pass yet"
+        for name, report in self.reports.fresh().items():
+            node = self.state.nodes.get(name)
+            if node and node.silent_since is None and node.info == report.node and not report.problem:
+                return None
+        return f"0 of {len(self.state.nodes)} nodes are ready"

@@ -1,0 +1,59 @@
+"""The OpenAPI document, generated from the route table and the types that it names."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from hostler.gateway.routing import Route
+from hostler.proto.views import Problem
+
+
+def document(routes: Sequence[Route]) -> dict[str, Any]:
+    types = list({kind: None for route in routes for kind in (Problem, route.body, route.returns) if kind})
+    references, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    schemas = dict(zip(types, references, strict=True))
+    for route in routes:
+        if route.body:
+            components[route.body.__name__]["additionalProperties"] = False
+    paths: dict[str, dict[str, Any]] = {}
+    for route in routes:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Hostler", "version": version("hostler")},
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
+    parameters: list[dict[str, Any]] = [
+        {"name": name, "in": "query", "description": parameter.description, "schema": parameter.schema}
+        for name, parameter in route.query.items()
+    ]
+    parameters += [
+        {"name": name, "in": "header", "description": description, "schema": {"type": "string"}}
+        for name, description in route.headers.items()
+    ]
+    if "{id}" in route.path:
+        parameters.append({"name": "id", "in": "path", "required": True, "schema": {"type": "integer"}})
+    media_type = "text/plain" if route.returns is str else "application/json"
+    operation = {
+        "operationId": route.handle.__name__,
+        "summary": route.handle.__doc__,
+        "security": [] if route.public else [{"token": []}],
+        "parameters": parameters,
+        "responses": {
+            str(route.status): {"description": "Done.", "content": {media_type: {"schema": schemas[route.returns]}}},
+            "default": {
+                "description": "Refused or unavailable.",
+                "content": {"application/problem+json": {"schema": schemas[Problem]}},
+            },
+        },
+    }
+    if route.body:
+        content = {"application/json": {"schema": schemas[route.body]}}
+        operation["requestBody"] = {"required": bool(route.body.__required_keys__), "content": content}
+    return operation

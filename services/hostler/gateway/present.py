@@ -1,0 +1,183 @@
+"""Builds the API's answers from the gateway's picture of the cluster."""
+
+import time
+from datetime import UTC, datetime
+from functools import cached_property
+
+from hostler.gateway.cluster import Cluster
+from hostler.ledger.state import Attempt, Job, MemberState, Node, Queue
+from hostler.proto import views
+from hostler.proto.job import JobState
+from hostler.proto.messages import GpuUse
+from hostler.proto.units import format_duration
+
+
+class Presenter:
+    """Good for one answer: it reads the clock once."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._state = cluster.state
+        self._now = time.time()
+
+    def job(self, job: Job, last_lines: list[str] | None = None) -> views.Job:
+        spec, role = job.spec, job.spec.roles[0]
+        outcome = job.attempts[-1].outcome if job.attempts and job.state.finished else None
+        return views.Job(
+            id=job.id,
+            name=spec.name,
+            user=spec.user,
+            team=spec.team,
+            state=job.state,
+            reason=self._reason(job),
+            exit_code=outcome.code if outcome else None,
+            progress=self._progress(job),
+            rank=self._rank(job),
+            attained_gpu_s=round(job.attained_gpu_s(self._now), 3),
+            command=role.command if isinstance(role.command, str) else list(role.command),
+            workdir=spec.workdir,
+            gpus=role.shape.gpus,
+            gpu_model=role.shape.gpu_model,
+            gpu_memory_mib=role.shape.gpu_memory_mib or None,
+            cpus=role.shape.cpus or "auto",
+            memory_mib=role.shape.memory_mib if role.memory_asked else None,
+            time_limit_s=spec.time_limit_s,
+            retries=spec.retries,
+            submitted_at=_time(job.submitted_at),
+            started_at=_time(job.attempts[0].started_at) if job.attempts else None,
+            finished_at=None if job.finished_at is None else _time(job.finished_at),
+            attempts=[self._attempt(job, attempt) for attempt in job.attempts],
+            last_lines=last_lines,
+        )
+
+    def events(self, job: Job) -> views.JobEvents:
+        return views.JobEvents([views.JobEvent(_time(at), kind, message) for at, kind, message in job.story])
+
+    def node(self, node: Node) -> views.Node:
+        info, books = node.info, node.books
+        report = self._cluster.reports.get(info.name)
+        state, reason = self.condition(node)
+        gpus = []
+        for gpu in info.gpus:
+            use = report.gpus.get(gpu.uuid, GpuUse()) if report else GpuUse()
+            owner = books.owners.get(gpu.uuid)
+            gpus.append(
+                views.NodeGpu(
+                    index=gpu.index,
+                    uuid=gpu.uuid,
+                    model=gpu.label,
+                    emulated=gpu.emulated,
+                    numa=gpu.numa,
+                    nvlinks=list(gpu.nvlinks),
+                    memory_mib=gpu.memory_mib,
+                    memory_booked_mib=gpu.memory_mib if owner else books.lent_mib(gpu.uuid),
+                    memory_used_mib=use.used_mib,
+                    utilisation_percent=use.percent,
+                    shared=gpu.uuid in books.tenants,
+                    jobs=[owner] if owner else sorted(books.tenants.get(gpu.uuid, ())),
+                    fault=use.fault,
+                )
+            )
+        return views.Node(
+            name=info.name,
+            state=state,
+            reason=reason,
+            cpus=info.cpus,
+            cpus_booked=books.cpus,
+            cpu_percent=report.cpu_percent if report else None,
+            memory_mib=info.memory_mib,
+            memory_booked_mib=books.memory_mib,
+            memory_used_mib=report.memory_used_mib if report else None,
+            gpus=gpus,
+            jobs=sorted(member.job for member in node.members.values()),
+            containment=info.containment,
+            driver=info.driver,
+            notes=list(report.notes) if report else [],
+        )
+
+    def condition(self, node: Node) -> tuple[str, str | None]:
+        if node.silent_since is not None:
+            return "silent", f"its agent has been silent for over {format_duration(self._now - node.silent_since)}"
+        report = self._cluster.reports.get(node.info.name)
+        problem = report.problem if report else "its agent is not reporting"
+        return "unavailable" if problem else "ready", problem
+
+    def _reason(self, job: Job) -> str:
+        if job.state.finished:
+            return job.story[-1].message
+        attempt = job.live_attempt
+        if attempt is None:
+            retry = f" (retry {len(job.attempts)} of {job.spec.retries})" if job.attempts else ""
+            return self._wait_reason(job) + retry
+        nodes = [self._state.nodes[member.booking.node] for member in attempt.members if not member.exit]
+        where = ", ".join(node.info.name for node in nodes)
+        for node in nodes:
+            if node.silent_since is not None:
+                return f"last seen on {node.info.name}, but {self.condition(node)[1]}"
+        if attempt.stop:
+            return f"sent {attempt.stop.signal} on {where}, with {format_duration(attempt.stop.grace_s)} to exit"
+        launched = all(member.launched_at is not None for member in attempt.members)
+        return f"{'running' if launched else 'starting'} on {where}"
+
+    def _wait_reason(self, job: Job) -> str:
+        waits = self._cluster.waits.current
+        if waits is None:
+            return "waiting for placement, which is not running"
+        if job.id in waits.reasons:
+            return waits.reasons[job.id]
+        others = f"just queued, among {self._state.pending:,} waiting"
+        return self._queue_reasons.get(job.queue) or waits.others or others
+
+    @cached_property
+    def _queue_reasons(self) -> dict[Queue, str]:
+        waits, jobs = self._cluster.waits.current, self._state.jobs
+        if waits is None:
+            return {}
+        return {
+            jobs[first].queue: f"{reason}; job {first} is first in line"
+            for first, reason in waits.reasons.items()
+            if first in jobs and first != waits.blocker
+        }
+
+    def _progress(self, job: Job) -> views.JobProgress | None:
+        progress = self._cluster.reports.progress(job)
+        if progress is None:
+            return None
+        fraction = 1.0 if job.state == JobState.SUCCEEDED else progress.fraction
+        return views.JobProgress(fraction, progress.epoch, progress.epochs)
+
+    def _rank(self, job: Job) -> float | None:
+        ranking = self._cluster.ranking.current
+        if ranking is None or job.state.finished:
+            return None
+        return (ranking.running if job.live_attempt else ranking.waiting).get(job.id)
+
+    def _attempt(self, job: Job, attempt: Attempt) -> views.Attempt:
+        outcome = attempt.outcome if attempt.finished_at is not None else None
+        return views.Attempt(
+            number=attempt.number,
+            members=[self._member(job, member) for member in attempt.members],
+            started_at=_time(attempt.started_at),
+            finished_at=None if attempt.finished_at is None else _time(attempt.finished_at),
+            exit_code=outcome.code if outcome else None,
+            reason=outcome.reason if outcome else None,
+        )
+
+    def _member(self, job: Job, member: MemberState) -> views.Member:
+        booking = member.booking
+        return views.Member(
+            role=job.spec.roles[booking.role].name,
+            node=booking.node,
+            gpus=[
+                views.BookedGpu(uuid=gpu.uuid, index=gpu.index, model=gpu.label, emulated=gpu.emulated)
+                for gpu in member.gpus
+            ],
+            gpu_memory_mib=booking.gpu_memory_mib or None,
+            cpus=booking.cpus,
+            cores=list(member.cores),
+            memory_mib=booking.memory_mib,
+        )
+
+
+def _time(at: float) -> datetime:
+    return datetime.fromtimestamp(at, UTC)

@@ -1,0 +1,128 @@
+"""How a route is declared. One table feeds the router, the query checks and the OpenAPI document."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from hostler.gateway.cluster import Cluster
+from hostler.ledger.apply import no_such_job
+from hostler.ledger.state import Job
+from hostler.proto import limits
+from hostler.proto.documents import too_large
+from hostler.proto.job import JobState
+from hostler.proto.problems import RefusedError
+from hostler.proto.text import quoted, suggest
+from hostler.proto.units import parse_duration
+
+_BODY_WITHIN_S = 30
+
+
+@dataclass(frozen=True)
+class Parameter:
+    description: str
+    schema: Mapping[str, Any] = field(default_factory=lambda: {"type": "string"})
+    parse: Callable[[str], Any] = str
+
+
+@dataclass(frozen=True)
+class Call:
+    """One request, authenticated and with its query checked."""
+
+    request: web.Request
+    cluster: Cluster
+    user: str
+    query: Mapping[str, Any]
+
+    @property
+    def job(self) -> Job:
+        text = self.request.match_info["id"]
+        is_id = re.fullmatch(r"[0-9]{1,18}", text)
+        if job := self.cluster.state.jobs.get(int(text) if is_id else 0):
+            return job
+        refusal = no_such_job(text if is_id else quoted(text))
+        raise RefusedError(refusal.detail, refusal.field, refusal.status)
+
+    async def body(self) -> bytes:
+        try:
+            async with asyncio.timeout(_BODY_WITHIN_S):
+                return await self.request.read()
+        except web.HTTPRequestEntityTooLarge:
+            raise too_large("the body") from None
+        except TimeoutError:
+            raise RefusedError(f"the body did not arrive within {_BODY_WITHIN_S}s", "body", 408) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise RefusedError("the body does not match its length or its encoding", "body", 400) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    """`returns` is the type of the JSON answer, or `str` for plain text."""
+
+    method: str
+    path: str
+    handle: Callable[[Call], Awaitable[web.StreamResponse]]
+    returns: Any
+    status: int = 200
+    body: Any = None
+    query: Mapping[str, Parameter] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)
+    public: bool = False
+
+    def parse_query(self, request: web.Request) -> dict[str, Any]:
+        """An empty value is a parameter left out."""
+        parsed: dict[str, Any] = {}
+        for name, text in request.query.items():
+            if name not in self.query:
+                choices = suggest(name, self.query) if self.query else "this route takes none"
+                raise RefusedError(f"unknown parameter {quoted(name)}; {choices}", name[:100], 400)
+            if name in parsed:
+                raise RefusedError(f"{name} is given twice", name, 400)
+            try:
+                if text:
+                    parsed[name] = self.query[name].parse(text)
+            except ValueError as error:
+                raise RefusedError(f"{name}: {error}", name, 400) from None
+        return parsed
+
+
+def whole(description: str, least: int, most: int) -> Parameter:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,18}", text) or not least <= int(text) <= most:
+            raise ValueError(f"{quoted(text)} is not a whole number from {least} to {most:,}")
+        return int(text)
+
+    return Parameter(description, {"type": "integer", "minimum": least, "maximum": most}, parse)
+
+
+def flag(description: str) -> Parameter:
+    def parse(text: str) -> bool:
+        if text.lower() not in ("true", "1", "yes", "false", "0", "no"):
+            raise ValueError(f"{quoted(text)} is neither true nor false")
+        return text.lower() in ("true", "1", "yes")
+
+    return Parameter(description, {"type": "boolean"}, parse)
+
+
+def poll_time(description: str) -> Parameter:
+    def parse(text: str) -> float:
+        if (seconds := parse_duration(text)) > limits.POLL_S:
+            raise ValueError(f"{text} is over the limit of {limits.POLL_S}s")
+        return seconds
+
+    return Parameter(f"{description} A duration of at most {limits.POLL_S}s.", parse=parse)
+
+
+def states(description: str) -> Parameter:
+    def parse(text: str) -> set[JobState]:
+        names = [name.strip().lower() for name in text.split(",")]
+        for name in names:
+            if name not in list(JobState):
+                raise ValueError(f"there is no state {quoted(name)}; {suggest(name, map(str, JobState))}")
+        return set(map(JobState, names))
+
+    return Parameter(description, parse=parse)

@@ -1,0 +1,1 @@
+"""The state that every service builds from the one stream of events."""

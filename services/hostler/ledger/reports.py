@@ -1,0 +1,57 @@
+"""The newest report of each node's agent, beside the ledger's lasting facts."""
+
+import time
+from collections.abc import Callable
+
+from hostler.bus.connection import Bus
+from hostler.ledger.state import Job, State
+from hostler.proto import limits, subjects
+from hostler.proto.job import Progress
+from hostler.proto.messages import EXPIRY_S, Report
+
+
+class Reports:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._heard: dict[str, tuple[Report, float]] = {}
+
+    @classmethod
+    async def follow(
+        cls, bus: Bus, state: State, on_report: Callable[[str], None] = lambda _: None
+    ) -> "Reports":
+        reports = cls(state)
+
+        def hear(report: Report, subject: str) -> None:
+            name = report.node.name
+            has_room = name in reports._heard or len(reports._heard) < limits.NODES
+            if subject == subjects.report(name) and has_room and reports._speaks_for_its_node(report):
+                reports._heard[name] = (report, time.monotonic())
+                on_report(name)
+
+        await bus.listen(subjects.report("*"), Report, hear)
+        return reports
+
+    def heard_at(self, name: str) -> float:
+        return self._heard[name][1] if name in self._heard else 0.0
+
+    def get(self, name: str, within_s: float = EXPIRY_S) -> Report | None:
+        if name not in self._heard:
+            return None
+        report, heard_at = self._heard[name]
+        return report if time.monotonic() - heard_at < within_s and self._speaks_for_its_node(report) else None
+
+    def fresh(self, within_s: float = EXPIRY_S) -> dict[str, Report]:
+        return {name: report for name in self._heard if (report := self.get(name, within_s))}
+
+    def progress(self, job: Job) -> Progress | None:
+        """What the job's agents see now or, failing that, what the ledger last recorded."""
+        for member in job.live_attempt.members if job.live_attempt else ():
+            report = self.get(member.booking.node)
+            if report and (seen := report.members.get(member.key)) and seen.progress:
+                return seen.progress
+        return next((attempt.progress for attempt in reversed(job.attempts) if attempt.progress), None)
+
+    def _speaks_for_its_node(self, report: Report) -> bool:
+        """A second agent cannot take a name until the first has fallen silent."""
+        node = self._state.nodes.get(report.node.name)
+        return node is None or node.silent_since is not None or node.info.agent_id == report.node.agent_id

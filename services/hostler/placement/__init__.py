@@ -1,0 +1,1 @@
+"""Which node, GPUs and cores?"""

@@ -1,0 +1,33 @@
+"""What in an agent's report is news to the ledger."""
+
+from hostler.ledger.state import Attempt, State
+from hostler.proto.events import Decision, Exited, Launched, NodeJoined, Progressed
+from hostler.proto.job import Progress
+from hostler.proto.messages import Report
+
+# Live progress travels in reports. The ledger has it only this coarsely, and at each exit.
+_PROGRESS_STEP = 0.05
+_PROGRESS_EVERY_S = 60.0
+
+
+def observe(state: State, report: Report, now: float) -> list[Decision]:
+    node = state.nodes.get(report.node.name)
+    if node is None or node.info != report.node or node.silent_since is not None:
+        return [NodeJoined(report.node)]
+    news: list[Decision] = []
+    for key, member in node.members.items():
+        if (seen := report.members.get(key)) is None:
+            continue
+        attempt = state.jobs[member.job].attempts[-1]
+        if member.launched_at is None and seen.started_at is not None:
+            news.append(Launched(member.job, attempt.number, member.index, seen.started_at, seen.cores))
+        if seen.progress and (seen.exit or _worth_recording(attempt, seen.progress, now)):
+            news.append(Progressed(member.job, attempt.number, seen.progress))
+        if seen.exit:
+            news.append(Exited(member.job, attempt.number, member.index, seen.exit))
+    return news
+
+
+def _worth_recording(attempt: Attempt, progress: Progress, now: float) -> bool:
+    moved = attempt.progress is None or abs(progress.fraction - attempt.progress.fraction) >= _PROGRESS_STEP
+    return moved and now - attempt.progress_at >= _PROGRESS_EVERY_S

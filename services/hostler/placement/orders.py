@@ -1,0 +1,33 @@
+"""What the ledger says that a node should be running."""
+
+from hostler.ledger.state import Job, MemberState, Node, State
+from hostler.proto.job import Stop
+from hostler.proto.messages import Launch, Order
+
+
+def order(state: State, node: Node, member: MemberState) -> Order:
+    """The order without its environment, which is not in the ledger."""
+    job = state.jobs[member.job]
+    launched = member.launched_at is not None
+    launch = None if launched else _launch(job, node, member)
+    return Order(key=member.key, launched=launched, launch=launch, stop=job.attempts[-1].stop)
+
+
+def _launch(job: Job, node: Node, member: MemberState) -> Launch:
+    spec, booking = job.spec, member.booking
+    role = spec.roles[booking.role]
+    return Launch(
+        job=job.id,
+        attempt=len(job.attempts),
+        command=role.command,
+        workdir=spec.workdir,
+        gpus=booking.gpus,
+        gpu_memory_mib=booking.gpu_memory_mib,
+        cpus=booking.cpus,
+        # A default that the user never chose is no ground for killing their job.
+        memory_mib=booking.memory_mib if role.memory_asked else node.info.memory_mib,
+        memory_asked=role.memory_asked,
+        epochs=spec.epochs,
+        time_limit_s=spec.time_limit_s,
+        stop=Stop(spec.signal, spec.grace_s),
+    )

@@ -1,0 +1,168 @@
+"""The loop that records what agents report, books what fits, and tells agents what to run."""
+
+import asyncio
+import time
+
+import structlog
+from msgspec.structs import replace
+
+from hostler.bus import store
+from hostler.bus.connection import BusError
+from hostler.ledger.follower import Follower
+from hostler.ledger.reports import Reports
+from hostler.ledger.state import Node
+from hostler.placement.allocate import allocate
+from hostler.placement.leadership import Leadership
+from hostler.placement.observe import observe
+from hostler.placement.orders import order
+from hostler.proto import limits, subjects
+from hostler.proto.codec import encode
+from hostler.proto.events import Decision, Exited, NodeFellSilent
+from hostler.proto.messages import HEARTBEAT_S, Offers, Orders, Ranking, Report
+from hostler.runtime.pacing import Advice, Bell
+from hostler.runtime.process import Process
+
+log = structlog.get_logger()
+
+# Work goes only to a node that reported this recently, long before it counts as silent.
+_RESPONSIVE_S = 3 * HEARTBEAT_S
+# Advice is worth a short wait: after a start, and when a job has just come back to the queue.
+_FIRST_ADVICE_S = 3.0
+_NEW_RANKING_S = 0.5
+
+
+async def serve(process: Process) -> None:
+    follower = await Follower.start(process)
+    placement = Placement(process, follower)
+    await placement.listen()
+    process.ready()
+    await placement.lead()
+
+
+class Placement:
+    _reports: Reports
+    _ranking: Advice[Ranking]
+    _offers: Advice[Offers]
+
+    def __init__(self, process: Process, follower: Follower) -> None:
+        self._bus = process.bus
+        self._config = process.config
+        self._state = follower.state
+        self._leadership = Leadership(follower)
+        self._environments = store.environments(process.bus)
+        self._last_lines = store.last_lines(process.bus)
+        self._bell = Bell()
+        self._unread: set[str] = set()
+        self._unanswered: set[str] = set()
+        self._ordered_seq = 0
+        self._listening_since = 0.0
+        self._requeued = (0, 0.0)
+        follower.listeners.append(self._bell.ring)
+
+    async def listen(self) -> None:
+        await self._environments.ensure()
+        await self._last_lines.ensure()
+        self._reports = await Reports.follow(self._bus, self._state, self._on_report)
+        self._ranking = await Advice.follow(self._bus, subjects.RANKING, Ranking, self._bell.ring)
+        self._offers = await Advice.follow(self._bus, subjects.OFFERS, Offers, self._bell.ring)
+
+    async def lead(self) -> None:
+        await self._leadership.take()
+        self._listening_since = time.monotonic()
+        while True:
+            self._leadership.check()
+            self._listening_since = max(self._listening_since, self._bus.connected_at)
+            try:
+                await self._record_news()
+                if advised := self._has_advice():
+                    await self._start_jobs()
+                await self._send_orders()
+            except BusError as error:
+                log.warning("pass abandoned", error=str(error))
+                await asyncio.sleep(0.5)
+            else:
+                await self._bell.wait(HEARTBEAT_S if advised else 0.05)
+
+    def _on_report(self, name: str) -> None:
+        self._unread.add(name)
+        self._bell.ring()
+
+    async def _record_news(self) -> None:
+        news: list[Decision] = [NodeFellSilent(name) for name in self._newly_silent()]
+        size = 0
+        while self._unread and size < limits.MESSAGE_BYTES // 4:
+            name = self._unread.pop()
+            if report := self._reports.get(name, _RESPONSIVE_S):
+                self._unanswered.add(name)
+                found = observe(self._state, report, time.time())
+                await self._keep_last_lines(report, found)
+                news += found
+                size += len(encode(found))
+        if news:
+            await self._commit(news)
+
+    def _newly_silent(self) -> list[str]:
+        """A node's silence counts only from when we could have heard it."""
+        heard_by = time.monotonic() - self._config.placement.node_silence
+        return [
+            name
+            for name, node in self._state.nodes.items()
+            if node.silent_since is None and max(self._reports.heard_at(name), self._listening_since) < heard_by
+        ]
+
+    async def _keep_last_lines(self, report: Report, news: list[Decision]) -> None:
+        for event in news:
+            if isinstance(event, Exited):
+                key = self._state.jobs[event.job].attempts[-1].members[event.member].key
+                if lines := report.members[key].last_lines:
+                    await self._last_lines.put(key, lines)
+
+    def _has_advice(self) -> bool:
+        now = time.monotonic()
+        ranking = self._ranking.current
+        if (ranking is None or self._offers.current is None) and now - self._listening_since < _FIRST_ADVICE_S:
+            return False
+        if ranking is None or ranking.seq >= self._state.requeued_seq:
+            return True
+        if ranking.seq >= self._requeued[0]:
+            self._requeued = (self._state.requeued_seq, now)
+        return now - self._requeued[1] > _NEW_RANKING_S
+
+    async def _start_jobs(self) -> None:
+        reports = self._reports.fresh(_RESPONSIVE_S)
+        ranking, offers = self._ranking.current, self._offers.current
+        plan = allocate(self._state, reports, ranking, offers, self._config.broker.reserve)
+        if plan.starts:
+            await self._commit(list(plan.starts))
+        await self._bus.publish(subjects.WAITS, plan.waits)
+
+    async def _commit(self, decisions: list[Decision]) -> None:
+        await self._leadership.commit(decisions)
+        for decision in decisions:
+            node = getattr(decision, "node", None)
+            about = {"node": getattr(node, "name", node)} if node else {"job": getattr(decision, "job", None)}
+            log.info(type(decision).__name__, **about)
+
+    async def _send_orders(self) -> None:
+        """To every node whose orders changed, and in answer to every report."""
+        seq = self._state.seq
+        for name, node in list(self._state.nodes.items()):
+            if name in self._unanswered or node.changed_seq > self._ordered_seq:
+                await self._bus.publish(subjects.orders(name), await self._orders_for(node))
+        self._unanswered.clear()
+        self._ordered_seq = seq
+
+    async def _orders_for(self, node: Node) -> Orders:
+        state = self._state
+        seq, agent_id = state.seq, node.info.agent_id
+        wanted = [(order(state, node, m), state.jobs[m.job].spec.env_ref) for m in node.members.values()]
+        members = []
+        size = 0
+        for entry, env_ref in wanted:
+            if entry.launch and size > limits.MESSAGE_BYTES // 2:
+                entry = replace(entry, launch=None)
+            elif entry.launch:
+                entry = replace(entry, env=await self._environments.get(env_ref) if env_ref else {})
+                size += len(encode(entry))
+            members.append(entry)
+        return Orders(ledger=state.ledger, seq=seq, agent_id=agent_id, members=tuple(members))

@@ -1,0 +1,28 @@
+"""Publishes a ranking whenever the ledger moves, and every heartbeat."""
+
+import asyncio
+import time
+
+from hostler.ledger.follower import Follower
+from hostler.ledger.reports import Reports
+from hostler.proto import subjects
+from hostler.proto.messages import HEARTBEAT_S
+from hostler.ranker.policy import rank
+from hostler.runtime.pacing import Bell
+from hostler.runtime.process import Process
+
+
+async def serve(process: Process) -> None:
+    follower = await Follower.start(process)
+    reports = await Reports.follow(process.bus, follower.state)
+    bell = Bell()
+    follower.listeners.append(bell.ring)
+    await process.bus.answer_pings("ranker")
+    process.ready()
+    while True:
+        began = time.monotonic()
+        ranking = rank(follower.state, process.config.ranker.policy, reports.progress, time.time())
+        await process.bus.publish(subjects.RANKING, ranking)
+        # However fast jobs arrive, ranking takes at most a fifth of a core.
+        await asyncio.sleep(min(HEARTBEAT_S, 4 * (time.monotonic() - began)))
+        await bell.wait(HEARTBEAT_S)
