@@ -1,0 +1,1 @@
+"""Makes a machine match its orders, and reports what it is doing."""

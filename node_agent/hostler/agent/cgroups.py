@@ -1,0 +1,176 @@
+"""Control groups, v2 and v1: finding where the agent may make them, and one member's group."""
+
+import contextlib
+import errno
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+_OUR_LEAF = "hostler-services"
+_PROC = Path("/proc/self")
+
+
+class Cgroup(Struct, frozen=True):
+    """The directory under each controller. In v2 they are one, which `main` always names."""
+
+    version: int
+    main: str
+    memory: str | None
+    cpuset: str | None
+
+    @property
+    def _directories(self) -> set[Path]:
+        return {Path(path) for path in (self.main, self.memory, self.cpuset) if path}
+
+    def child(self, name: str) -> "Cgroup":
+        memory, cpuset = (path and f"{path}/{name}" for path in (self.memory, self.cpuset))
+        return Cgroup(self.version, f"{self.main}/{name}", memory, cpuset)
+
+    def create(self, cores: Sequence[int], memory_mib: int) -> None:
+        for directory in self._directories:
+            directory.mkdir(exist_ok=True)
+        if self.cpuset:
+            cpuset = Path(self.cpuset)
+            if self.version == 1:  # which admits no process until it has memory nodes
+                (cpuset / "cpuset.mems").write_text((cpuset.parent / "cpuset.mems").read_text())
+            (cpuset / "cpuset.cpus").write_text(",".join(map(str, cores)))
+        if self.memory:
+            limit = str(memory_mib << 20)
+            if self.version == 1:
+                files = {"memory.limit_in_bytes": limit, "memory.memsw.limit_in_bytes": limit}
+            else:
+                files = {"memory.max": limit, "memory.swap.max": "0"}
+            for name, value in files.items():
+                if (path := Path(self.memory, name)).exists():  # swap is not always accounted
+                    path.write_text(value)
+
+    def enter(self) -> None:
+        for directory in self._directories:
+            (directory / "cgroup.procs").write_text("0")
+
+    def pids(self) -> list[int]:
+        pids = []
+        for directory, _, _ in os.walk(self.main):
+            with contextlib.suppress(OSError):
+                pids += [int(pid) for pid in Path(directory, "cgroup.procs").read_text().split()]
+        return [pid for pid in pids if pid]
+
+    def kill_at_once(self) -> None:
+        """Only v2 on Linux 5.14 or newer can. Elsewhere the caller's loop over `pids` does it."""
+        if self.version == 2:
+            with contextlib.suppress(OSError):
+                Path(self.main, "cgroup.kill").write_text("1")
+
+    def oom_kills(self) -> int:
+        if not self.memory:
+            return 0
+        try:
+            text = Path(
+                self.memory, "memory.events" if self.version == 2 else "memory.oom_control"
+            ).read_text()
+        except OSError:
+            return 0
+        match = re.search(r"^oom_kill (\d+)", text, re.MULTILINE)
+        return int(match[1]) if match else 0
+
+    def remove(self) -> bool:
+        """False while the kernel still counts a process in it."""
+        gone = True
+        for top in self._directories:
+            for directory, _, _ in os.walk(top, topdown=False):
+                try:
+                    os.rmdir(directory)
+                except OSError as error:
+                    gone = gone and error.errno != errno.EBUSY
+        return gone
+
+
+class Containment(NamedTuple):
+    """`parent` is the group that members' groups are made in. `note` says why there is none."""
+
+    name: str
+    parent: Cgroup | None = None
+    note: str | None = None
+
+
+def find(wanted: str) -> Containment:
+    """The best that works here, tried by making a group. Members stay under the agent's own if they can."""
+    if wanted == "subreaper":
+        return Containment("subreaper")
+    candidates = [*_v2_parents(), *_v1_parents()]
+    failure = "no hierarchy is writable"
+    for parent in sorted(candidates, key=lambda parent: parent.memory is None):
+        name = f"cgroup{parent.version}"
+        if wanted in ("auto", name):
+            probe = parent.child(f"hostler-probe-{os.getpid()}")
+            try:
+                probe.create([min(os.sched_getaffinity(0))], 64)
+            except OSError as error:
+                failure = f"{error.strerror}: {parent.main}"
+            else:
+                polled = None if parent.memory else "this cgroup has no memory controller, so RAM is polled"
+                return Containment(name, parent, polled)
+            finally:
+                probe.remove()
+    return Containment(
+        "subreaper", None, f"no cgroups ({failure}), so RAM is polled and cores are an affinity"
+    )
+
+
+def step_aside() -> None:
+    """Moves this process into a leaf of its v2 group, if it is alone there and may.
+
+    A v2 group cannot both hold processes and give controllers to its children.
+    """
+    if own := _own_group("cgroup2", ""):
+        group = own[1]
+        with contextlib.suppress(OSError):
+            alone = (group / "cgroup.procs").read_text().split() == [str(os.getpid())]
+            if alone and group.name != _OUR_LEAF:
+                (group / _OUR_LEAF).mkdir(exist_ok=True)
+                (group / _OUR_LEAF / "cgroup.procs").write_text("0")
+
+
+def _v2_parents() -> Iterator[Cgroup]:
+    step_aside()
+    if not (own := _own_group("cgroup2", "")):
+        return
+    top, group = own
+    for parent in dict.fromkeys([group.parent if group.name == _OUR_LEAF else group, top]):
+        if not os.access(parent / "cgroup.procs", os.W_OK):
+            continue
+        control = parent / "cgroup.subtree_control"
+        with contextlib.suppress(OSError):
+            # cpuset comes second: alone, it would turn a group that has processes into a thread root.
+            for controller in ("memory", "cpuset"):
+                control.write_text(f"+{controller}")
+        enabled = control.read_text().split()
+        memory, cpuset = (str(parent) if name in enabled else None for name in ("memory", "cpuset"))
+        yield Cgroup(2, str(parent), memory, cpuset)
+
+
+def _v1_parents() -> Iterator[Cgroup]:
+    memory, cpuset = _own_group("cgroup", "memory"), _own_group("cgroup", "cpuset")
+    if memory:
+        writable = cpuset and os.access(cpuset[1], os.W_OK)
+        yield Cgroup(1, str(memory[1]), str(memory[1]), str(cpuset[1]) if cpuset and writable else None)
+
+
+def _own_group(filesystem: str, controller: str) -> tuple[Path, Path] | None:
+    """The top of a hierarchy, and this process's group in it."""
+    try:
+        memberships = [line.split(":", 2) for line in (_PROC / "cgroup").read_text().splitlines()]
+        mounts = (_PROC / "mountinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        return None
+    paths = [Path(path) for _, controllers, path in memberships if controller in controllers.split(",")]
+    for mount in mounts:
+        before, _, after = (part.split(" ") for part in mount.partition(" - "))
+        matches = after[0] == filesystem and (not controller or controller in after[-1].split(","))
+        if paths and matches and paths[0].is_relative_to(before[3]):
+            return Path(before[4]), before[4] / paths[0].relative_to(before[3])
+    return None

@@ -1,0 +1,75 @@
+"""Which cores a member gets."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+_SYSFS = Path("/sys/devices/system/cpu")
+
+
+class Core(NamedTuple):
+    """A logical CPU. Hyperthread siblings have the same `physical`."""
+
+    numa: int
+    physical: int
+    id: int
+
+
+def machine_cores() -> list[Core]:
+    """Those that the agent may use, neighbours next to each other."""
+    cores = []
+    for cpu in os.sched_getaffinity(0):
+        numa = next((int(path.name[4:]) for path in (_SYSFS / f"cpu{cpu}").glob("node[0-9]*")), 0)
+        physical = cpu
+        with contextlib.suppress(OSError, ValueError):
+            siblings = (_SYSFS / f"cpu{cpu}/topology/thread_siblings_list").read_text()
+            physical = int(siblings.replace("-", ",").split(",")[0])
+        cores.append(Core(numa, physical, cpu))
+    return sorted(cores)
+
+
+def slots_for(machine: Sequence[Core], cpus: int) -> list[Core]:
+    """The node's bookable cores. More than the machine has go round it again; fewer come evenly from
+    its NUMA nodes, so that every GPU keeps some beside it."""
+    if cpus >= len(machine):
+        return [machine[slot % len(machine)] for slot in range(cpus)]
+    by_numa = defaultdict(list)
+    for core in machine:
+        by_numa[core.numa].append(core)
+    return sorted(sorted(machine, key=lambda core: by_numa[core.numa].index(core))[:cpus])
+
+
+def pick(
+    slots: Sequence[Core], taken: Collection[int], wanted: int, near: Collection[int]
+) -> tuple[int, ...]:
+    """Free slots: on the NUMA nodes `near` the GPUs, else on one NUMA node, with siblings together."""
+    free = [slot for slot in range(len(slots)) if slot not in taken]
+    load: dict[int, int] = defaultdict(int)
+    for slot in taken:
+        if slot < len(slots):
+            load[slots[slot].id] += 1
+    busy_physical = {core.physical for core in slots if load[core.id]}
+    free_on: dict[int, int] = defaultdict(int)
+    for slot in free:
+        free_on[slots[slot].numa] += 1
+    chosen: list[int] = []
+
+    def cost(slot: int) -> tuple[int, ...]:
+        core = slots[slot]
+        room = free_on[core.numa]
+        numa_fit = room if room >= wanted else len(slots) * 2 - room
+        lone = len(chosen) == wanted - 1
+        # An odd core fills a half-used physical core. The others take whole ones.
+        shares = (core.physical in busy_physical) != lone
+        beside = bool(chosen) and slots[chosen[-1]].physical == core.physical
+        return (load[core.id], core.numa not in near, numa_fit, core.numa, not beside, shares, slot)
+
+    while free and len(chosen) < wanted:
+        best = min(free, key=cost)
+        free.remove(best)
+        chosen.append(best)
+        load[slots[best].id] += len(slots)
+    return tuple(sorted(chosen))

@@ -1,0 +1,90 @@
+"""A member's directory: all that the agent and the shim say to each other.
+
+It is a stored format, because a shim outlives the agent that started it, and that agent's version.
+
+    brief.json    what to run; written by the agent before the shim starts
+    lock          held by the shim for as long as it lives
+    status.json   written by the shim before it starts the job, and again as progress is made
+    stop.json     written by the agent, which then writes a byte to the FIFO `wake`
+    exit.json     written once nothing of the job is alive
+    settled       the ledger has the exit, so only the output is still wanted
+    log.N         the output from byte N on
+"""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from hostler.agent.cgroups import Cgroup
+from hostler.proto.files import is_locked, write_atomically
+from hostler.proto.job import Exit, Progress, Stop
+from hostler.proto.messages import Launch
+
+T = TypeVar("T")
+
+# Marks every process of a member, so that they can be found should the shim be killed.
+MARK_VARIABLE = "HOSTLER_MEMBER"
+
+
+class Brief(Struct, frozen=True, kw_only=True):
+    """`slots` are the node's booked cores, and `cores` the real ones that those map onto."""
+
+    format: int = 1
+    ledger: str
+    launch: Launch
+    workdir: str
+    checkpoint_dir: str
+    slots: tuple[int, ...]
+    cores: tuple[int, ...]
+    cgroup: Cgroup | None
+    log_limit_mib: int
+
+
+class Status(Struct, frozen=True):
+    shim_pid: int
+    started_at: float
+    progress: Progress | None = None
+
+
+class MemberDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.key = path.name
+        self.lock = path / "lock"
+        self.wake = path / "wake"
+        self.settled = path / "settled"
+        self.shim_log = path / "shim.log"
+
+    @property
+    def shim_alive(self) -> bool:
+        return is_locked(self.lock)
+
+    def read(self, kind: type[T]) -> T | None:
+        """None if the file is missing, or is what a power cut left of it."""
+        try:
+            return msgspec.json.decode(self._file(kind).read_bytes(), type=kind)
+        except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+            return None
+
+    def write(self, value: Brief | Status | Stop | Exit, *, durable: bool = False) -> None:
+        write_atomically(self._file(type(value)), msgspec.json.encode(value), durable=durable)
+
+    @property
+    def has_started(self) -> bool:
+        return self._file(Status).exists()
+
+    def ring(self) -> None:
+        """A shim that is not listening yet looks for stop.json when it begins to."""
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self.wake, os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(descriptor, b".")
+            finally:
+                os.close(descriptor)
+
+    def _file(self, kind: type) -> Path:
+        return self.path / f"{kind.__name__.lower()}.json"

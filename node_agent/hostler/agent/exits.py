@@ -1,0 +1,67 @@
+"""Why a member ended, in words."""
+
+import errno
+import signal
+import time
+
+from hostler.agent.directory import Brief
+from hostler.proto.job import Cause, Exit
+from hostler.proto.text import quoted
+from hostler.proto.units import format_duration, format_size
+
+_SHELL_CODES = {126: "the command could not be executed", 127: "command not found"}
+
+
+def ended(brief: Brief, returncode: int, cause: Cause | None) -> Exit:
+    """`returncode` is negative for a fatal signal. `cause` is set if the shim ended the job."""
+    launch = brief.launch
+    code = returncode if returncode >= 0 else 128 - returncode
+    if cause == "out_of_memory":
+        size = format_size(launch.memory_mib)
+        limit = f"the {size} that it asked for" if launch.memory_asked else f"was free of the node's {size}"
+        return Exit(cause, 128 + signal.SIGKILL, f"out of memory: it needed more than {limit}", time.time())
+    if cause == "time_limit":
+        reason = f"it reached its time limit of {format_duration(launch.time_limit_s or 0)}"
+    elif cause == "stopped":
+        reason = "it was stopped on its node"
+    elif returncode < 0:
+        cause, reason = "signalled", f"killed by signal {-returncode} ({_signal_name(-returncode)})"
+    else:
+        cause, reason = "exited", f"exit code {code}"
+        if isinstance(launch.command, str) and code in _SHELL_CODES:
+            reason += f" ({_SHELL_CODES[code]})"
+        elif 128 < code < 160:
+            reason += (
+                f" (as a shell reports a child killed by signal {code - 128}, {_signal_name(code - 128)})"
+            )
+    return Exit(cause, code, reason, time.time())
+
+
+def not_executed(brief: Brief, program: str, error: OSError) -> Exit:
+    if error.filename == brief.workdir:
+        return not_started(f"workdir {quoted(brief.workdir, 200)} on the node: {error.strerror}")
+    name = quoted(program, 200)
+    if error.errno == errno.ENOENT:
+        hint = "; for a shell line, give the command as one string or use --shell" if " " in program else ""
+        return not_started(f"command not found: {name}{hint}", 127)
+    hint = "; a script needs a #! line" if error.errno == errno.ENOEXEC else ""
+    return not_started(f"cannot execute {name}: {error.strerror}{hint}", 126)
+
+
+def not_started(reason: str, code: int | None = None) -> Exit:
+    return Exit("not_started", code, reason, time.time())
+
+
+def stopped_before_start() -> Exit:
+    return Exit("stopped", None, "it was stopped before it started", time.time())
+
+
+def lost(why: str) -> Exit:
+    return Exit("lost", None, f"lost: {why}", time.time())
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return "real-time"

@@ -1,0 +1,90 @@
+"""Starts the shim of one member."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hostler.agent import cores, environment
+from hostler.agent.cgroups import Cgroup
+from hostler.agent.directory import Brief, MemberDir
+from hostler.proto.files import try_lock
+from hostler.proto.messages import Launch
+from hostler.proto.node import NodeInfo
+
+
+@dataclass(frozen=True)
+class Launcher:
+    node: NodeInfo
+    slots: Sequence[cores.Core]
+    cgroup: Cgroup | None
+    checkpoint_root: Path
+    emulator_dir: Path
+    log_limit_mib: int
+    on_exit: Callable[[], None]
+
+    def brief(self, key: str, ledger: str, launch: Launch, taken: Collection[int]) -> Brief:
+        near = {gpu.numa for gpu in self.node.gpus if gpu.uuid in launch.gpus and gpu.numa is not None}
+        # None may be free if the node was restarted with fewer cores after this member was booked.
+        slots = cores.pick(self.slots, taken, launch.cpus, near) or cores.pick(
+            self.slots, (), launch.cpus, near
+        )
+        checkpoint_dir = str(self.checkpoint_root / ledger / str(launch.job))
+        return Brief(
+            ledger=ledger,
+            launch=launch,
+            workdir=launch.workdir or checkpoint_dir,
+            checkpoint_dir=checkpoint_dir,
+            slots=slots,
+            cores=tuple(sorted({self.slots[slot].id for slot in slots})),
+            cgroup=self.cgroup and self.cgroup.child(f"hostler-{key}"),
+            log_limit_mib=self.log_limit_mib,
+        )
+
+    def start(
+        self, directory: MemberDir, brief: Brief, asked_env: Mapping[str, str]
+    ) -> "subprocess.Popen[bytes]":
+        Path(brief.checkpoint_dir).mkdir(parents=True, exist_ok=True)
+        directory.path.mkdir(mode=0o700)
+        directory.write(brief)
+        os.mkfifo(directory.wake, 0o600)
+        env = environment.for_job(directory.key, brief, asked_env, self.node.name, self.emulator_dir)
+        shim_env = environment.inherited() | {n: v for n, v in os.environ.items() if n.startswith("PYTHON")}
+        # Locked before the shim exists, so there is no moment at which a live shim looks dead.
+        lock = try_lock(directory.lock)
+        assert lock is not None
+        try:
+            with open(os.memfd_create("env"), "w+") as given, directory.shim_log.open("wb") as shim_log:
+                json.dump(env, given)
+                given.seek(0)
+                # Not asyncio's subprocesses: those are killed when the loop closes.
+                shim = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "hostler.agent.shim", str(directory.path)],
+                    env=shim_env,
+                    cwd="/",
+                    stdin=given,
+                    stdout=subprocess.PIPE,
+                    stderr=shim_log,
+                    pass_fds=[lock],
+                    start_new_session=True,
+                )
+        finally:
+            os.close(lock)
+        self._notice_exit(shim)
+        return shim
+
+    def _notice_exit(self, shim: "subprocess.Popen[bytes]") -> None:
+        """The shim prints nothing, so its standard output becomes readable only as it ends."""
+        assert shim.stdout is not None
+        pipe, loop = shim.stdout, asyncio.get_running_loop()
+
+        def closed() -> None:
+            loop.remove_reader(pipe.fileno())
+            pipe.close()
+            self.on_exit()
+
+        loop.add_reader(pipe.fileno(), closed)

@@ -1,0 +1,24 @@
+"""Deletes the output of old members. Checkpoints are the users' own, and are never deleted."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from hostler.agent import output
+from hostler.agent.directory import MemberDir
+
+# What a member's small files take on disk, so that silent jobs count too.
+_OVERHEAD_BYTES = 16 * 1024
+
+
+def prune(root: Path, total_mib: int, retention_s: float, now: float) -> None:
+    """Keeps the newest settled members that fit both bounds."""
+    settled = []
+    for path in root.iterdir():
+        with contextlib.suppress(OSError):
+            settled.append((MemberDir(path).settled.stat().st_mtime, path))
+    kept_bytes = 0
+    for at, path in sorted(settled, reverse=True):
+        kept_bytes += output.stored_bytes(path) + _OVERHEAD_BYTES
+        if kept_bytes > total_mib << 20 or now - at > retention_s:
+            shutil.rmtree(path, ignore_errors=True)
