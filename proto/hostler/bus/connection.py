@@ -132,13 +132,19 @@ class Bus:
 
         await self.client.subscribe(subject, cb=receive, pending_bytes_limit=_PENDING_BYTES)
 
-    async def answer(self, subject: str, kind: Any, handle: Callable[[Any], Awaitable[object]]) -> None:
-        """Answers requests side by side. Of several processes on one subject, one gets each request."""
+    async def answer(
+        self, subject: str, kind: Any, handle: Callable[[Any], Awaitable[object]], queue: str = "one"
+    ) -> None:
+        """Answers requests side by side, but for those that `handle` returns None to.
+
+        Of several processes in one `queue`, only one gets each request.
+        """
         room = asyncio.Semaphore(_ANSWERS_AT_ONCE)
 
         async def respond(raw: Msg) -> None:
             try:
-                await self.publish(raw.reply, await handle(decode(raw.data, kind)))
+                if (reply := await handle(decode(raw.data, kind))) is not None:
+                    await self.publish(raw.reply, reply)
             except Exception:
                 log.exception("request not answered", subject=raw.subject)
             finally:
@@ -150,7 +156,7 @@ class Bus:
             self._answering.add(task)
             task.add_done_callback(self._answering.discard)
 
-        await self.client.subscribe(subject, queue="one", cb=receive, pending_bytes_limit=_PENDING_BYTES)
+        await self.client.subscribe(subject, queue=queue, cb=receive, pending_bytes_limit=_PENDING_BYTES)
 
     async def ask(self, subject: str, message: object, kind: Any, timeout_s: float) -> Any:
         self.require_connection()
@@ -159,13 +165,13 @@ class Bus:
             return decode(reply.data, kind)
 
     async def answer_pings(self, service: str) -> None:
-        async def pong(_: None) -> None:
-            return None
+        async def pong(_: None) -> bool:
+            return True
 
         await self.answer(subjects.ping(service), None, pong)
 
     async def ping(self, service: str, timeout_s: float = 2) -> None:
-        await self.ask(subjects.ping(service), None, None, timeout_s)
+        await self.ask(subjects.ping(service), None, bool, timeout_s)
 
     async def ask_node(self, node: str, subject: str, message: object, kind: type[T], timeout_s: float) -> T:
         """Like `ask`, but the reply comes under the node's own prefix, where an agent may publish."""

@@ -45,6 +45,8 @@ def read_yaml(data: bytes) -> Any:
     """Every scalar but null stays text: YAML would read 12:00:00 as 43200, 010 as 8 and `no` as false."""
     import yaml
 
+    values = 0
+
     def build(node: yaml.Node, depth: int) -> Any:
         nonlocal values
         values += 1
@@ -68,12 +70,13 @@ def read_yaml(data: bytes) -> Any:
                 pairs.append((key.value, built))
         return merged | _without_repeats(pairs)
 
-    values = 0
     try:
         root = yaml.compose(decode_text(data), Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise _malformed(f"not YAML{where}: {error.context or ''} {error.problem}".replace(":  ", ": ")) from None
+        raise _malformed(
+            f"not YAML{where}: {error.context or ''} {error.problem}".replace(":  ", ": ")
+        ) from None
     except yaml.YAMLError as error:
         raise _malformed(f"not YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:

@@ -4,6 +4,8 @@ Agents may publish only under FROM_NODES and listen only under TO_NODES. NATS do
 subjects, so no stream may listen under FROM_NODES, and no service may answer a message from there.
 """
 
+SERVICES = ("gateway", "admission", "ranker", "placement", "broker")
+
 LEDGER = "hostler.ledger.*"
 LEDGER_REQUESTS = "hostler.ledger.requests"
 LEDGER_DECISIONS = "hostler.ledger.decisions"

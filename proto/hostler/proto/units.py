@@ -9,9 +9,22 @@ MAX_DURATION_S = 3650 * 86400
 
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
 _SIZE = re.compile(rf"({_NUMBER}) ?([kmgtp])(?:i?b?)", re.IGNORECASE)
-_MIB_PER = {"k": Fraction(1, 1024), "m": 1, "g": 1 << 10, "t": 1 << 20, "p": 1 << 30}
+_MIB_PER: dict[str, Fraction | int] = {
+    "k": Fraction(1, 1024),
+    "m": 1,
+    "g": 1 << 10,
+    "t": 1 << 20,
+    "p": 1 << 30,
+}
 _PART = re.compile(rf"({_NUMBER}) ?(ms|s|m|h|d|w) ?", re.IGNORECASE)
-_SECONDS_PER = {"ms": Fraction(1, 1000), "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_SECONDS_PER: dict[str, Fraction | int] = {
+    "ms": Fraction(1, 1000),
+    "s": 1,
+    "m": 60,
+    "h": 3600,
+    "d": 86400,
+    "w": 604800,
+}
 _CLOCK = re.compile(r"([0-9]+):([0-5]?[0-9]):([0-5]?[0-9])")
 _DAYS_CLOCK = re.compile(r"([0-9]+)-([01]?[0-9]|2[0-3])(?::([0-5]?[0-9])(?::([0-5]?[0-9]))?)?")
 _LONGEST_TEXT = 64
@@ -74,7 +87,7 @@ def format_duration(seconds: float) -> str:
     if seconds < 10:
         return f"{round(seconds, 1):g}s"
     rest = round(seconds)
-    parts = []
+    parts: list[str] = []
     for unit, per in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
         count, rest = divmod(rest, per)
         if count or parts:

@@ -27,7 +27,7 @@ def checked(document: object, kind: type[T]) -> T:
     """The document as the TypedDict `kind`. A null is a field left out, and "2" will do for 2."""
     if not isinstance(document, dict):
         raise RefusedError(f"the body must be a JSON object, not {quoted(document)}", "body")
-    types = _field_types(kind)
+    types = _field_types(cast(Any, kind))
     request = {}
     for name, value in document.items():
         if name in _NOT_SUPPORTED and "command" in types:
@@ -102,7 +102,7 @@ def env(variables: dict[str, str]) -> dict[str, str]:
 
 
 @functools.cache
-def _field_types(kind: type) -> dict[str, Any]:
+def _field_types(kind: Any) -> dict[str, Any]:
     hints = get_type_hints(kind, include_extras=True)
     return {name: get_args(hint)[0] if get_origin(hint) is Required else hint for name, hint in hints.items()}
 

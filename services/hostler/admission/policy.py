@@ -1,6 +1,7 @@
 """Turns what a user asks into the event that records it, or refuses."""
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,7 +18,9 @@ from hostler.proto.problems import RefusedError
 from hostler.proto.request import CancelRequest, JobRequest
 from hostler.proto.text import count
 
-_LAUNCHERS = re.compile(r"python[0-9.]*|bash|sh|torchrun|accelerate|deepspeed|uv|launch|run|exec")
+_LAUNCHERS = re.compile(r"python[0-9.]*|bash|sh|torchrun|accelerate|deepspeed|uv|env")
+_SHELL_WORDS = {"for", "while", "until", "if", "case", "cd", "source", "set", "export", "exec", "trap"}
+_PLAIN = re.compile(r"\w[\w.+-]*")
 
 
 class Admission(NamedTuple):
@@ -40,7 +43,9 @@ def admit(state: State, config: Config, user: str, document: object) -> Admissio
         epochs=request.get("epochs"),
         preempt=request.get("preempt", "auto"),
         signal=fields.signal_name(request.get("signal", "SIGTERM")),
-        grace_s=fields.grace(request["grace"]) if "grace" in request else float(config.admission.default_grace),
+        grace_s=fields.grace(request["grace"])
+        if "grace" in request
+        else float(config.admission.default_grace),
         time_limit_s=fields.time_limit(request["time_limit"]) if "time_limit" in request else None,
         retries=request.get("retries", 0),
     )
@@ -66,11 +71,14 @@ def cancel(state: State, user: str, job_id: int, document: object) -> CancelRequ
 
 def default_name(command: str | tuple[str, ...]) -> str:
     """The script rather than its interpreter: `python -u src/train.py` is "train.py"."""
-    words = [word.rsplit("/", 1)[-1] for word in (command.split() if isinstance(command, str) else command)]
+    given = re.split(r"[\s;&|]+", command.strip()) if isinstance(command, str) else command
+    words = [word.rsplit("/", 1)[-1] for word in given]
     name = words[0]
-    if _LAUNCHERS.fullmatch(name):
-        scripts = (word for word in words[1:] if re.fullmatch(r"[A-Za-z_][\w.-]*", word))
-        name = next((word for word in scripts if not _LAUNCHERS.fullmatch(word)), name)
+    if isinstance(command, str) and (name in _SHELL_WORDS or not _PLAIN.fullmatch(name)):
+        name = "shell"
+    if name == "shell" or _LAUNCHERS.fullmatch(name):
+        named = (word for before, word in pairwise(words) if before == "-m" or word.endswith((".py", ".sh")))
+        name = next((word for word in named if _PLAIN.fullmatch(word)), name)
     return "".join(filter(str.isprintable, name)).strip()[: limits.NAME_CHARS] or "job"
 
 

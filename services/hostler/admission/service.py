@@ -37,7 +37,9 @@ async def serve(process: Process) -> None:
 
 
 class Desk:
-    def __init__(self, config: Config, follower: Follower, writer: Writer, environments: Environments) -> None:
+    def __init__(
+        self, config: Config, follower: Follower, writer: Writer, environments: Environments
+    ) -> None:
         self.config = config
         self.follower = follower
         self.writer = writer

@@ -15,9 +15,13 @@ def offer(state: State, reports: Mapping[str, Report], reserve_mib: int) -> Offe
     for name, report in reports.items():
         if node := state.nodes.get(name):
             offers[name] = {
-                gpu.uuid: max(0, gpu.lendable_mib(reserve_mib) - _unbooked_mib(use, node.books.lent_mib(gpu.uuid)))
+                gpu.uuid: max(
+                    0, gpu.lendable_mib(reserve_mib) - _unbooked_mib(use, node.books.lent_mib(gpu.uuid))
+                )
                 for gpu in node.info.gpus
-                if (use := report.gpus.get(gpu.uuid)) and use.fault is None and gpu.uuid not in node.books.owners
+                if (use := report.gpus.get(gpu.uuid))
+                and use.fault is None
+                and gpu.uuid not in node.books.owners
             }
     return Offers(offers)
 

@@ -51,7 +51,9 @@ class JobLog:
         if not self._job.state.finished:
             return None
         attempt = self._job.attempts[-1:]
-        members = sorted(attempt[0].members, key=lambda m: bool(m.exit and m.exit.succeeded)) if attempt else []
+        members = (
+            sorted(attempt[0].members, key=lambda m: bool(m.exit and m.exit.succeeded)) if attempt else []
+        )
         try:
             kept = await self._cluster.last_lines.get(members[0].key) if members else None
         except BusError:
@@ -100,7 +102,11 @@ class JobLog:
             if chunk is None and patient and (not ended or node.silent_since is None):
                 return Page(b"", cursor)
             if not ended:
-                away = b"" if chunk else _note(f"{node.info.name} does not answer, so its output is missing here")
+                away = (
+                    b""
+                    if chunk
+                    else _note(f"{node.info.name} does not answer, so its output is missing here")
+                )
                 return Page(away, cursor)
             why = "no longer has this output" if chunk else "does not answer"
             return Page(self._heading(cursor) + await self._kept(member, f"{node.info.name} {why}"), onward)
@@ -130,7 +136,9 @@ class JobLog:
     async def _ask(self, member: MemberState, question: ReadLog) -> LogChunk | None:
         node = member.booking.node
         try:
-            return await self._cluster.bus.ask_node(node, subjects.read_log(node), question, LogChunk, _NODE_ANSWERS_S)
+            return await self._cluster.bus.ask_node(
+                node, subjects.read_log(node), question, LogChunk, _NODE_ANSWERS_S
+            )
         except BusError:
             return None
 

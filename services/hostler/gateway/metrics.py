@@ -28,7 +28,9 @@ class _ClusterCollector(Collector):
         families: dict[str, GaugeMetricFamily] = {}
 
         def gauge(name: str, meaning: str, value: float | None, scale: float = 1, **labels: str) -> None:
-            family = families.setdefault(name, GaugeMetricFamily(f"hostler_{name}", meaning, labels=[*labels]))
+            family = families.setdefault(
+                name, GaugeMetricFamily(f"hostler_{name}", meaning, labels=[*labels])
+            )
             if value is not None:
                 family.add_metric([*labels.values()], value * scale)
 
@@ -48,5 +50,7 @@ class _ClusterCollector(Collector):
                 gauge("gpu_memory_bytes", "GPU memory.", gpu.memory_mib, _MIB, **card)
                 gauge("gpu_memory_booked_bytes", "GPU memory booked.", gpu.memory_booked_mib, _MIB, **card)
                 gauge("gpu_memory_used_bytes", "GPU memory in use.", gpu.memory_used_mib, _MIB, **card)
-                gauge("gpu_utilisation_ratio", "Share of time computing.", gpu.utilisation_percent, 0.01, **card)
+                gauge(
+                    "gpu_utilisation_ratio", "Share of time computing.", gpu.utilisation_percent, 0.01, **card
+                )
         yield from families.values()

@@ -24,7 +24,10 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {"title": "Hostler", "version": version("hostler")},
         "paths": paths,
-        "components": {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
     }
 
 
@@ -40,13 +43,16 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
     if "{id}" in route.path:
         parameters.append({"name": "id", "in": "path", "required": True, "schema": {"type": "integer"}})
     media_type = "text/plain" if route.returns is str else "application/json"
-    operation = {
+    operation: dict[str, Any] = {
         "operationId": route.handle.__name__,
         "summary": route.handle.__doc__,
         "security": [] if route.public else [{"token": []}],
         "parameters": parameters,
         "responses": {
-            str(route.status): {"description": "Done.", "content": {media_type: {"schema": schemas[route.returns]}}},
+            str(route.status): {
+                "description": "Done.",
+                "content": {media_type: {"schema": schemas[route.returns]}},
+            },
             "default": {
                 "description": "Refused or unavailable.",
                 "content": {"application/problem+json": {"schema": schemas[Problem]}},

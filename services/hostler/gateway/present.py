@@ -97,7 +97,10 @@ class Presenter:
 
     def condition(self, node: Node) -> tuple[str, str | None]:
         if node.silent_since is not None:
-            return "silent", f"its agent has been silent for over {format_duration(self._now - node.silent_since)}"
+            return (
+                "silent",
+                f"its agent has been silent for over {format_duration(self._now - node.silent_since)}",
+            )
         report = self._cluster.reports.get(node.info.name)
         problem = report.problem if report else "its agent is not reporting"
         return "unavailable" if problem else "ready", problem
@@ -115,7 +118,9 @@ class Presenter:
             if node.silent_since is not None:
                 return f"last seen on {node.info.name}, but {self.condition(node)[1]}"
         if attempt.stop:
-            return f"sent {attempt.stop.signal} on {where}, with {format_duration(attempt.stop.grace_s)} to exit"
+            return (
+                f"sent {attempt.stop.signal} on {where}, with {format_duration(attempt.stop.grace_s)} to exit"
+            )
         launched = all(member.launched_at is not None for member in attempt.members)
         return f"{'running' if launched else 'starting'} on {where}"
 

@@ -67,7 +67,7 @@ async def get_job(call: Call) -> web.Response:
 
 
 async def cancel_job(call: Call) -> web.Response:
-    """Cancel a job. A running one is `stopping` until its processes are gone; a finished one stays as it is."""
+    """Cancel a job. A running one is `stopping` until its processes are gone. A finished one is left be."""
     request = Cancel(call.user, call.cluster.state.seq, call.job.id, await call.body())
     job, _ = await call.cluster.ask_admission(request)
     return json_response(Presenter(call.cluster).job(job))
@@ -98,7 +98,11 @@ async def get_logs(call: Call) -> web.StreamResponse:
 async def get_log_page(call: Call) -> web.Response:
     """Get the next piece of a job's output. Unlike a stream, this survives a lost connection."""
     log = JobLog(call.cluster, call.job)
-    cursor = Cursor.parse(call.query["cursor"]) if "cursor" in call.query else await log.start(call.query.get("tail"))
+    cursor = (
+        Cursor.parse(call.query["cursor"])
+        if "cursor" in call.query
+        else await log.start(call.query.get("tail"))
+    )
     page = await log.wait_for_page(cursor, call.query.get("wait", 0))
     onward = {} if page.next is None else {views.NEXT_CURSOR_HEADER: str(page.next)}
     return web.Response(body=page.data, headers=_TEXT | onward)
@@ -107,7 +111,9 @@ async def get_log_page(call: Call) -> web.Response:
 async def list_nodes(call: Call) -> web.Response:
     """List nodes, with what is booked and used on each."""
     presenter = Presenter(call.cluster)
-    return json_response(views.NodeList([presenter.node(n) for _, n in sorted(call.cluster.state.nodes.items())]))
+    return json_response(
+        views.NodeList([presenter.node(n) for _, n in sorted(call.cluster.state.nodes.items())])
+    )
 
 
 async def healthz(_: Call) -> web.Response:
@@ -145,7 +151,9 @@ ROUTES = [
         path="/v1/jobs",
         handle=submit_job,
         body=JobRequest,
-        headers={"Idempotency-Key": "Repeating a request with its key returns the first job, and makes no other."},
+        headers={
+            "Idempotency-Key": "Repeating a request with its key returns the first job, and makes no other."
+        },
         returns=views.Job,
         status=201,
     ),
@@ -168,7 +176,9 @@ ROUTES = [
         query={"wait": poll_time("Hold the answer back until the job has ended.")},
         returns=views.Job,
     ),
-    Route(method="POST", path="/v1/jobs/{id}/cancel", handle=cancel_job, body=CancelRequest, returns=views.Job),
+    Route(
+        method="POST", path="/v1/jobs/{id}/cancel", handle=cancel_job, body=CancelRequest, returns=views.Job
+    ),
     Route(method="GET", path="/v1/jobs/{id}/events", handle=get_events, returns=views.JobEvents),
     Route(
         method="GET",
@@ -182,7 +192,9 @@ ROUTES = [
         path="/v1/jobs/{id}/logs/page",
         handle=get_log_page,
         query={
-            "cursor": Parameter(f"The {views.NEXT_CURSOR_HEADER} header of the page before. The last has none."),
+            "cursor": Parameter(
+                f"The {views.NEXT_CURSOR_HEADER} header of the page before. The last has none."
+            ),
             "tail": _TAIL,
             "wait": poll_time("Hold the answer back until there is more."),
         },

@@ -105,7 +105,9 @@ async def _as_problems(request: web.Request, handler: Handler) -> web.StreamResp
     title = HTTPStatus(refusal.status).phrase
     problem = Problem(title=title, status=refusal.status, detail=refusal.detail, field=refusal.field)
     body = msgspec.json.encode(problem) + b"\n"
-    return web.Response(body=body, status=refusal.status, content_type="application/problem+json", headers=headers)
+    return web.Response(
+        body=body, status=refusal.status, content_type="application/problem+json", headers=headers
+    )
 
 
 async def _forbid_sniffing(_: web.Request, response: web.StreamResponse) -> None:

@@ -164,7 +164,9 @@ def _stop(state: State, job: Job, attempt: Attempt, stop: Stop) -> None:
 def _exit(state: State, member: MemberState, exit: Exit) -> None:
     job = state.jobs[member.job]
     attempt = job.attempts[-1]
-    exit = member.exit = replace(exit, at=_between(member.launched_at or attempt.started_at, exit.at, state.now))
+    exit = member.exit = replace(
+        exit, at=_between(member.launched_at or attempt.started_at, exit.at, state.now)
+    )
     node = state.nodes[member.booking.node]
     del node.members[member.key]
     node.books.remove(job.id, member.booking)

@@ -89,7 +89,9 @@ class Follower:
             seq = self.state.seq
             last_seq = await self.stream.last_seq()
             if last_seq < seq:
-                raise UserError(f"the ledger shrank from {seq} records to {last_seq}; restart to read it anew")
+                raise UserError(
+                    f"the ledger shrank from {seq} records to {last_seq}; restart to read it anew"
+                )
             if self.stream.bus.connected_at != connected_at:
                 return
 

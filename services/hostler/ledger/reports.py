@@ -38,7 +38,9 @@ class Reports:
         if name not in self._heard:
             return None
         report, heard_at = self._heard[name]
-        return report if time.monotonic() - heard_at < within_s and self._speaks_for_its_node(report) else None
+        return (
+            report if time.monotonic() - heard_at < within_s and self._speaks_for_its_node(report) else None
+        )
 
     def fresh(self, within_s: float = EXPIRY_S) -> dict[str, Report]:
         return {name: report for name in self._heard if (report := self.get(name, within_s))}

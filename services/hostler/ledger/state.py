@@ -162,7 +162,9 @@ class State:
     last_job: int = 0
     jobs: dict[int, Job] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
-    keys: dict[tuple[str, str], tuple[int, str | None]] = field(default_factory=dict)  # user, key: job, digest
+    keys: dict[tuple[str, str], tuple[int, str | None]] = field(
+        default_factory=dict
+    )  # user, key: job, digest
     waiting: dict[Queue, dict[int, Job]] = field(default_factory=dict)
     placed: dict[int, Job] = field(default_factory=dict)
     requeued_seq: int = 0

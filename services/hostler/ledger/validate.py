@@ -24,7 +24,9 @@ def validate(state: State) -> None:
                     assert attempt is live, f"job {job.id} has two attempts alive"
                     here = books[member.booking.node]
                     for uuid in member.booking.gpus:
-                        free = uuid not in here.owners if member.booking.gpu_memory_mib else here.is_free(uuid)
+                        free = (
+                            uuid not in here.owners if member.booking.gpu_memory_mib else here.is_free(uuid)
+                        )
                         assert free, f"{uuid} is booked twice"
                     here.add(job.id, member.booking)
                     keys[member.booking.node].add(member.key)

@@ -32,7 +32,11 @@ class _Wait(NamedTuple):
 
 
 def allocate(
-    state: State, reports: Mapping[str, Report], ranking: Ranking | None, offers: Offers | None, reserve_mib: int
+    state: State,
+    reports: Mapping[str, Report],
+    ranking: Ranking | None,
+    offers: Offers | None,
+    reserve_mib: int,
 ) -> Plan:
     """`reports` are those of the nodes that were heard from just now."""
     if not state.waiting:
@@ -72,7 +76,9 @@ def _survey(
         elif report.problem:
             unavailable[name] = report.problem
         else:
-            healthy = [gpu for gpu in node.info.gpus if not ((use := report.gpus.get(gpu.uuid)) and use.fault)]
+            healthy = [
+                gpu for gpu in node.info.gpus if not ((use := report.gpus.get(gpu.uuid)) and use.fault)
+            ]
             offered = None if offers is None else offers.capacity_mib.get(name, {})
             rooms[name] = Room(node.info, node.books.copy(), healthy, offered, reserve_mib)
     return rooms, unavailable

@@ -107,7 +107,8 @@ class Placement:
         return [
             name
             for name, node in self._state.nodes.items()
-            if node.silent_since is None and max(self._reports.heard_at(name), self._listening_since) < heard_by
+            if node.silent_since is None
+            and max(self._reports.heard_at(name), self._listening_since) < heard_by
         ]
 
     async def _keep_last_lines(self, report: Report, news: list[Decision]) -> None:
@@ -120,7 +121,9 @@ class Placement:
     def _has_advice(self) -> bool:
         now = time.monotonic()
         ranking = self._ranking.current
-        if (ranking is None or self._offers.current is None) and now - self._listening_since < _FIRST_ADVICE_S:
+        if (
+            ranking is None or self._offers.current is None
+        ) and now - self._listening_since < _FIRST_ADVICE_S:
             return False
         if ranking is None or ranking.seq >= self._state.requeued_seq:
             return True

@@ -7,7 +7,7 @@ from hostler.proto.node import Gpu
 
 
 def distance(a: Gpu, b: Gpu) -> int:
-    """NVLink counts for more than sharing a NUMA node, because traffic between the two then skips the host."""
+    """NVLink counts for more than a shared NUMA node, because traffic over it skips the host."""
     return 2 * (b.index not in a.nvlinks) + (a.numa != b.numa)
 
 

@@ -53,8 +53,9 @@ def rank(state: State, name: str, progress_of: Callable[[Job], Progress | None],
 
     def ranked(job: Job) -> tuple[float, int]:
         progress = progress_of(job)
+        per_s = progress.per_s if progress else None
         running = job.live_attempt is not None
-        view = JobView(job.id, running, job.run_s(now), job.attained_gpu_s(now), progress and progress.per_s)
+        view = JobView(job.id, running, job.run_s(now), job.attained_gpu_s(now), per_s)
         return float(policy.rank(view)), job.id
 
     heads = [heapq.nsmallest(QUEUE_HEAD, map(ranked, jobs.values())) for jobs in state.waiting.values()]

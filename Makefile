@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+# Stand-in GPUs, unless the machine has real ones. More flags: make up UP_FLAGS="--port 9000"
+EMULATE = $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo --emulate-gpus 4)
+
+.PHONY: up install torch lint format test test-system
+
+up: install
+	@exec $(BIN)/hostler up $(EMULATE) $(UP_FLAGS)
+
+install: $(VENV)/.installed
+
+# For examples/train.py, and the checks that run it.
+torch: install
+	$(PIP) torch
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+test: lint
+	$(BIN)/pytest
+
+# What needs root, Docker or PyTorch. A check that cannot run here says why it skips.
+test-system: $(VENV)/.dev torch
+	$(BIN)/pytest tests/system
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Hostler needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(PIP) --editable '.[dev]'
+	@touch $@

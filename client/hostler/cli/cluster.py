@@ -1,0 +1,142 @@
+"""The commands that run a cluster, or one part of it."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hostler.client import Client
+from hostler.proto.home import ClusterDir, default_dir
+from hostler.proto.problems import UserError
+from hostler.proto.subjects import SERVICES
+from hostler.proto.text import count, quoted, suggest
+from hostler.proto.units import format_size
+
+ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="Settings, as TOML.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override one setting.")
+]
+EmulateGpus = Annotated[str | None, typer.Option(metavar="N", help="Add this many stand-in GPUs.")]
+GpuMemory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Each stand-in's memory.  [default: 16GiB]")
+]
+Cpus = Annotated[str | None, typer.Option(metavar="N", help="Cores to offer; may exceed the machine's.")]
+Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="RAM to offer; may exceed the machine's.")]
+
+
+def up(
+    directory: Annotated[
+        Path | None,
+        typer.Option(
+            "--dir", metavar="DIR", help="Where all is kept.  [default: ~/.local/state/hostler/cluster]"
+        ),
+    ] = None,
+    port: Annotated[
+        str | None, typer.Option(metavar="N", help="The HTTP port; 0 for any.  [default: 8470]")
+    ] = None,
+    emulate_gpus: EmulateGpus = None,
+    gpu_memory: GpuMemory = None,
+    cpus: Cpus = None,
+    memory: Memory = None,
+    config_file: ConfigFile = None,
+    settings: Settings = None,
+) -> None:
+    """Run a whole cluster on this machine, in the foreground. Stopping it leaves jobs running."""
+    _require_linux()
+    from hostler.local.up import up as run_cluster
+    from hostler.proto.config import load
+
+    home = ClusterDir((directory or default_dir()).resolve())
+    overrides = _overrides(
+        "agent", emulate_gpus=emulate_gpus, gpu_memory=gpu_memory, cpus=cpus, memory=memory
+    )
+    file = config_file or (home.config if os.path.exists(home.config) else None)
+    config = load(file, [*(settings or []), *overrides, *_overrides("gateway", port=port)])
+    run_cluster(home, config, _announce, lambda client: _announce(_welcome(client, home)))
+
+
+def agent(
+    name: Annotated[str | None, typer.Option(help="The node's name.  [default: the host's]")] = None,
+    directory: Annotated[
+        Path | None, typer.Option("--dir", metavar="DIR", help="Where jobs' output and checkpoints are kept.")
+    ] = None,
+    emulate_gpus: EmulateGpus = None,
+    gpu_memory: GpuMemory = None,
+    cpus: Cpus = None,
+    memory: Memory = None,
+    config_file: ConfigFile = None,
+    settings: Settings = None,
+) -> None:
+    """Run a node agent, which offers this machine to a cluster."""
+    overrides = _overrides(
+        "agent",
+        name=name,
+        dir=directory,
+        emulate_gpus=emulate_gpus,
+        gpu_memory=gpu_memory,
+        cpus=cpus,
+        memory=memory,
+    )
+    _become("agent", config_file, [*(settings or []), *overrides])
+
+
+def service(
+    name: Annotated[str, typer.Argument(help="gateway, admission, ranker, placement or broker")],
+    config_file: ConfigFile = None,
+    settings: Settings = None,
+) -> None:
+    """Run one of the five services."""
+    if name not in SERVICES:
+        raise UserError(f"there is no service {quoted(name)}; {suggest(name, SERVICES)}")
+    _become(name, config_file, settings or [])
+
+
+def _become(name: str, config_file: Path | None, settings: list[str]) -> None:
+    _require_linux()
+    arguments = [f"--set={setting}" for setting in settings] + (
+        [f"--config={config_file}"] if config_file else []
+    )
+    os.execv(sys.executable, [sys.executable, "-P", "-m", f"hostler.{name}", *arguments])
+
+
+def _require_linux() -> None:
+    if sys.platform != "linux":
+        raise UserError("a cluster runs on Linux; from here, use one through HOSTLER_URL and HOSTLER_TOKEN")
+
+
+def _overrides(section: str, **flags: object) -> list[str]:
+    return [f"{section}.{key}={value}" for key, value in flags.items() if value is not None]
+
+
+def _announce(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may have been closed
+        print(text, flush=True)
+
+
+def _welcome(client: Client, home: ClusterDir) -> str:
+    lines = [f"Hostler is ready at {client.url}", f"  files  {home.path} (the admin token is in `token`)"]
+    nodes = client.nodes()
+    for node in nodes:
+        gpus = ", ".join(f"{n} x {model}" for model, n in Counter(gpu.model for gpu in node.gpus).items())
+        has = f"{gpus or 'no GPUs'}, {count(node.cpus, 'core')}, {format_size(node.memory_mib)} of RAM"
+        lines += [f"  node   {node.name}: {has}", *(f"         {note}" for note in node.notes)]
+    lines.append("\nIn another terminal:")
+    activate = Path(sys.prefix, "bin/activate")
+    if activate.exists() and shutil.which("hostler") != str(activate.with_name("hostler")):
+        lines.append(f"  source {shlex.quote(str(activate))}")
+    if os.environ.get("HOSTLER_DIR"):
+        lines.append(f"  export HOSTLER_DIR={shlex.quote(str(home.path))}")
+    gpu = "--gpus 1 -- printenv CUDA_VISIBLE_DEVICES" if any(node.gpus for node in nodes) else "-- echo hello"
+    lines += [
+        f"  hostler run {gpu}",
+        "  hostler jobs",
+        "  hostler nodes",
+        "\nCtrl-C stops the cluster, but not its jobs.",
+    ]
+    return "\n".join(lines)

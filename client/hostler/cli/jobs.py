@@ -1,0 +1,156 @@
+"""The commands that look at jobs and nodes, wait for jobs, and cancel them."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from hostler.cli import attend, tables, terminal
+from hostler.cli.terminal import JsonFlag, print_json, say
+from hostler.client import ApiError, Client, Job, JobState
+from hostler.proto.problems import UserError
+from hostler.proto.units import parse_duration
+
+JobId = Annotated[int, typer.Argument(metavar="ID", show_default=False)]
+JobIds = Annotated[list[int], typer.Argument(metavar="ID...", show_default=False)]
+
+TIMED_OUT = 124
+
+# When not every job fits the list, those that hold GPUs matter most, and old ones least.
+_BY_INTEREST = ("running,suspended,stopping", "pending", "succeeded,failed,cancelled")
+
+
+def jobs(
+    state: Annotated[str | None, typer.Option(help="Only these states, such as pending,running.")] = None,
+    user: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="At most this many, unfinished jobs first.")] = 50,
+    every: Annotated[bool, typer.Option("--all", "-a", help="No limit.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Refresh every second, until Ctrl-C.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """List jobs, with their progress and what each is waiting for."""
+    client = Client()
+
+    def fetch(most: int | None) -> tuple[list[Job], bool]:
+        found = client.jobs(state=state, user=user, limit=most and most + 1)
+        more = most is not None and len(found) > most
+        if more and most and not state:
+            by_id: dict[int, Job] = {}
+            for states in _BY_INTEREST:
+                by_id |= {
+                    job.id: job for job in client.jobs(state=states, user=user, limit=most - len(by_id))
+                }
+            found = list(by_id.values())
+        return sorted(found[:most], key=lambda job: job.id), more
+
+    if watch and as_json:
+        raise UserError("--watch draws a table, so it does not go with --json")
+    if watch:
+        from rich.live import Live
+
+        with Live(console=(console := terminal.console()), auto_refresh=False) as live:
+            while True:
+                live.update(tables.jobs(fetch(max(1, min(limit, console.height - 3)))[0]), refresh=True)
+                time.sleep(1)
+    listed, more = fetch(None if every else limit)
+    if as_json:
+        print_json({"jobs": listed})
+    elif listed:
+        terminal.show(tables.jobs(listed))
+    else:
+        say("No job matches." if state or user else "No jobs yet. Try: hostler run -- echo hello")
+    if more:
+        say(f"There are more than these {limit}; see --all.")
+
+
+def show(job_id: JobId, as_json: JsonFlag = False) -> None:
+    """Show one job: its state and why, its story, and its last lines."""
+    client = Client()
+    job = client.job(job_id)
+    if as_json:
+        print_json(job)
+    else:
+        terminal.show(*tables.job(job, client.events(job_id)))
+
+
+def logs(
+    job_id: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job has ended.")] = False,
+    tail: Annotated[
+        int | None, typer.Option("--tail", "-n", metavar="N", help="Begin N lines from the end.")
+    ] = None,
+) -> None:
+    """Print a job's output."""
+    client = Client()
+    if follow:
+        attend.follow(client, job_id, tail)
+    else:
+        terminal.write_output(client.logs(job_id, tail=tail))
+
+
+def wait(
+    job_ids: JobIds,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="DURATION", help=f"Give up after this long, with code {TIMED_OUT}.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Wait for jobs to end. Exits with the code of the first that did not succeed."""
+    try:
+        deadline = None if timeout is None else time.monotonic() + parse_duration(timeout)
+    except ValueError as error:
+        raise UserError(f"--timeout: {error}") from None
+    client = Client()
+    ended = []
+    for job in [client.job(job_id) for job_id in job_ids]:  # a wrong id is an error now, not in three days
+        try:
+            ended.append(client.wait(job.id, timeout_s=deadline and deadline - time.monotonic()))
+        except TimeoutError as error:
+            say(str(error))
+            raise typer.Exit(TIMED_OUT) from None
+        attend.say_ending(ended[-1], with_last_lines=True)
+    if as_json:
+        print_json({"jobs": ended})
+    raise typer.Exit(next(filter(None, map(attend.exit_code, ended)), 0))
+
+
+def cancel(
+    job_ids: JobIds,
+    signal: Annotated[str | None, typer.Option(help="What to send, if not SIGTERM.")] = None,
+    grace: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="The time until SIGKILL, if not the job's own.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Cancel jobs, whatever their state."""
+    client = Client()
+    cancelled = []
+    for job_id in job_ids:
+        try:
+            cancelled.append(job := client.cancel(job_id, signal=signal, grace=grace))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            say(f"hostler: {error}")
+        else:
+            if not as_json:
+                ended = job.state in (JobState.SUCCEEDED, JobState.FAILED)
+                print(
+                    terminal.harmless(
+                        f"job {job.id} {'had already' if ended else 'is'} {job.state}: {job.reason}"
+                    )
+                )
+    if as_json:
+        print_json({"jobs": cancelled})
+    raise typer.Exit(0 if len(cancelled) == len(job_ids) else 1)
+
+
+def nodes(as_json: JsonFlag = False) -> None:
+    """List nodes and their GPUs: what is booked, of how much, and what is in use."""
+    listed = Client().nodes()
+    if as_json:
+        print_json({"nodes": listed})
+    elif listed:
+        terminal.show(*tables.nodes(listed))
+    else:
+        say("No node has joined yet.")

@@ -1,0 +1,59 @@
+"""The command table, and how errors reach the terminal."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from hostler.cli import cluster, jobs, loadgen, submit
+from hostler.cli.terminal import say
+from hostler.client import HostlerError
+from hostler.proto.problems import UserError
+
+# As with `docker run`, so that Hostler's own failure is not taken for a job's exit code 1.
+RUN_FAILED = 125
+
+_STYLE = {"rich_markup_mode": None, "pretty_exceptions_enable": False, "no_args_is_help": True}
+_HELP = {"help_option_names": ["-h", "--help"]}
+
+app = typer.Typer(add_completion=False, context_settings=_HELP, **_STYLE)  # type: ignore[arg-type]
+_loadgen = typer.Typer(help="Put a generated load on a cluster.", **_STYLE)  # type: ignore[arg-type]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"hostler {version('hostler')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _hostler(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A scheduler for a team's GPU machines.
+
+    Commands find a cluster that `hostler up` runs on this machine, or use HOSTLER_URL and HOSTLER_TOKEN.
+    """
+
+
+app.command()(cluster.up)
+app.command(cls=submit.JobCommand)(submit.submit)
+app.command(cls=submit.JobCommand)(submit.run)
+for _command in (jobs.jobs, jobs.show, jobs.logs, jobs.wait, jobs.cancel, jobs.nodes):
+    app.command()(_command)
+app.command()(cluster.agent)
+app.command()(cluster.service)
+_loadgen.command()(loadgen.run)
+app.add_typer(_loadgen, name="loadgen")
+
+
+def main() -> None:
+    try:
+        app(prog_name="hostler")
+    except (HostlerError, UserError) as error:
+        say(f"hostler: {error}")
+        raise SystemExit(RUN_FAILED if sys.argv[1:2] == ["run"] else 1) from None

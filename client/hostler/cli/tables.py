@@ -1,0 +1,161 @@
+"""Jobs and nodes, laid out for people."""
+
+import shlex
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from hostler.cli.terminal import cell, table
+from hostler.client import Job, JobEvent, JobState, Member, Node
+from hostler.proto.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_COLOURS = {
+    "pending": "yellow",
+    "running": "cyan",
+    "stopping": "yellow",
+    "succeeded": "green",
+    "failed": "red",
+    "cancelled": "dim",
+    "ready": "green",
+    "unavailable": "yellow",
+    "silent": "red",
+}
+_NAME_WIDTH = 28
+
+
+def jobs(listed: Sequence[Job]) -> "RenderableType":
+    rows = [
+        (
+            job.id,
+            job.name if len(job.name) <= _NAME_WIDTH else f"{job.name[: _NAME_WIDTH - 3]}...",
+            _state(job.state),
+            _gpus(job),
+            _progress(job),
+            _run_time(job),
+            job.reason,
+        )
+        for job in listed
+    ]
+    return table(["ID", "NAME", "STATE", "GPUS", "PROGRESS", "TIME", "REASON"], rows, wrapping=(1, -1))
+
+
+def job(shown: Job, events: Sequence[JobEvent]) -> list["RenderableType"]:
+    asked = [
+        f"gpus {shown.gpus}" if shown.gpus else "",
+        f"gpu_memory {format_size(shown.gpu_memory_mib)}" if shown.gpu_memory_mib else "",
+        f"gpu_model {shown.gpu_model}" if shown.gpu_model else "",
+        f"cpus {shown.cpus}",
+        f"memory {format_size(shown.memory_mib)}" if shown.memory_mib else "",
+        f"time_limit {format_duration(shown.time_limit_s)}" if shown.time_limit_s else "",
+        f"retries {shown.retries}" if shown.retries else "",
+    ]
+    facts = {
+        "Job": f"{shown.id} {shown.name}",
+        "State": _state(shown.state),
+        "Reason": shown.reason,
+        "Exit code": shown.exit_code,
+        "Progress": _progress(shown) if shown.progress else None,
+        "Rank": None if shown.rank is None else f"{shown.rank:,.0f} (lower goes first)",
+        "Run time": _run_time(shown) if shown.attempts else None,
+        "GPU time": format_duration(shown.attained_gpu_s) if shown.attained_gpu_s else None,
+        "User": f"{shown.user}, team {shown.team}" if shown.team else shown.user,
+        "Command": shown.command if isinstance(shown.command, str) else shlex.join(shown.command),
+        "Workdir": shown.workdir,
+        "Asked for": ", ".join(filter(None, asked)),
+        "Placed on": "\n".join(map(_member, shown.attempts[-1].members)) if shown.attempts else None,
+    }
+    story = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", event.kind, event.message) for event in events]
+    parts: list[RenderableType] = [
+        table(["", ""], [(cell(name, "bold"), value) for name, value in facts.items() if value is not None]),
+        cell("\nStory", "bold"),
+        table(["", "", ""], story),
+    ]
+    if shown.last_lines:
+        parts += [cell("\nLast lines", "bold"), cell("\n".join(shown.last_lines))]
+    return parts
+
+
+def nodes(listed: Sequence[Node]) -> list["RenderableType"]:
+    node_rows = [
+        (
+            node.name,
+            _state(node.state),
+            f"{sum(bool(gpu.jobs) for gpu in node.gpus)}/{len(node.gpus)}",
+            f"{node.cpus_booked}/{node.cpus}",
+            _percent(node.cpu_percent),
+            f"{format_size(node.memory_booked_mib)}/{format_size(node.memory_mib)}",
+            _size(node.memory_used_mib),
+            node.containment,
+        )
+        for node in listed
+    ]
+    headings = ["NODE", "STATE", "GPUS", "CORES", "BUSY", "RAM", "USED", "CONTAINMENT"]
+    parts: list[RenderableType] = [table(headings, node_rows, wrapping=(0,))]
+    gpu_rows = [
+        (
+            node.name,
+            gpu.index,
+            gpu.model,
+            f"{format_size(gpu.memory_booked_mib)}/{format_size(gpu.memory_mib)}",
+            _size(gpu.memory_used_mib),
+            _percent(gpu.utilisation_percent),
+            (", ".join(map(str, gpu.jobs)) or "-") + (" (shared)" if gpu.shared else ""),
+        )
+        for node in listed
+        for gpu in node.gpus
+    ]
+    if gpu_rows:
+        parts += [
+            "",
+            table(["NODE", "GPU", "MODEL", "MEMORY", "USED", "BUSY", "JOBS"], gpu_rows, wrapping=(2, -1)),
+        ]
+    notes = [
+        f"{node.name}: {note}"
+        for node in listed
+        for note in [node.reason, *(g.fault and f"GPU {g.index}: {g.fault}" for g in node.gpus), *node.notes]
+        if note
+    ]
+    return [*parts, cell("\n" + "\n".join(notes), "dim")] if notes else parts
+
+
+def _state(state: JobState | str) -> object:
+    return cell(state, _COLOURS.get(state, ""))
+
+
+def _gpus(shown: Job) -> str:
+    asked = format_size(shown.gpu_memory_mib) if shown.gpu_memory_mib else str(shown.gpus or "-")
+    members = shown.attempts[-1].members if shown.attempts else []
+    return f"{asked} emulated" if any(gpu.emulated for member in members for gpu in member.gpus) else asked
+
+
+def _progress(shown: Job) -> str:
+    progress = shown.progress
+    return f"{progress.epoch}/{progress.epochs} {progress.fraction:4.0%}" if progress else "-"
+
+
+def _run_time(shown: Job) -> str:
+    now = datetime.now(UTC)
+    spans = [
+        ((attempt.finished_at or now) - attempt.started_at).total_seconds() for attempt in shown.attempts
+    ]
+    return format_duration(max(0.0, sum(spans))) if spans else "-"
+
+
+def _member(member: Member) -> str:
+    parts = [member.node]
+    if member.gpus:
+        parts.append(f"GPU {','.join(str(gpu.index) for gpu in member.gpus)}: {member.gpus[0].model}")
+    if member.cores:
+        parts.append(f"cores {','.join(map(str, member.cores))}")
+    return "; ".join(parts)
+
+
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0f}%"
+
+
+def _size(mib: int | None) -> str:
+    return "-" if mib is None else format_size(mib)

@@ -1,0 +1,80 @@
+"""Writing to the terminal. What users and jobs wrote is shown as text, never obeyed."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.table import Table
+    from rich.text import Text
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, as the HTTP API gives it.")]
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PIPE_WIDTH = 10_000
+
+
+def harmless(text: str) -> str:
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    """To standard error, which leaves standard output to results. The terminal may have been closed."""
+    with contextlib.suppress(OSError):
+        print(harmless(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode(), flush=True)
+
+
+def write_output(pieces: Iterable[bytes]) -> None:
+    """A job's own output goes through unchanged, colours and progress bars included."""
+    for piece in pieces:
+        sys.stdout.buffer.write(piece)
+        sys.stdout.buffer.flush()
+
+
+def console() -> "Console":
+    """Into a pipe, no line is wrapped or cut."""
+    from rich.console import Console
+
+    return Console(
+        markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH
+    )
+
+
+def cell(value: object, style: str = "") -> "Text":
+    from rich.text import Text
+
+    return Text(harmless(str(value)), style=style)
+
+
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], wrapping: Sequence[int] = (-1,)
+) -> "Table":
+    """Only the `wrapping` columns give way on a narrow terminal."""
+    from rich.table import Table
+    from rich.text import Text
+
+    result = Table(box=None, pad_edge=False, show_header=any(headings), header_style="bold")
+    wraps = {index % len(headings) for index in wrapping}
+    for index, heading in enumerate(headings):
+        result.add_column(heading, no_wrap=index not in wraps, overflow="fold")
+    for row in rows:
+        result.add_row(*(value if isinstance(value, Text) else cell(value) for value in row))
+    return result
+
+
+def show(*parts: "RenderableType") -> None:
+    out = console()
+    with out.capture() as captured:
+        for part in parts:
+            out.print(part)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)

@@ -1,0 +1,142 @@
+"""The typed, blocking client."""
+
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar, Unpack
+
+import msgspec
+
+from hostler.client.discovery import discover
+from hostler.client.errors import ApiError, HostlerError
+from hostler.client.transport import Transport
+from hostler.proto import limits
+from hostler.proto.job import JobState
+from hostler.proto.request import JobOptions
+from hostler.proto.views import NEXT_CURSOR_HEADER, Job, JobEvent, JobEvents, JobPage, Node, NodeList
+
+T = TypeVar("T")
+
+_POLL_S = 30.0
+# Something that waits on days of training should sit out a restart of the cluster.
+_PATIENCE = 30
+
+
+class Client:
+    """Without arguments it finds the cluster as the command line does. One client can serve many threads.
+
+    A request that the cluster cannot answer is repeated for `retry_s`. `wait`, and `logs` with `follow`,
+    go on thirty times as long once they have had an answer.
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None, *, retry_s: float = 10.0) -> None:
+        self.url, self.token = discover(url, token)
+        self._transport = Transport(self.url, self.token)
+        self._retry_s = retry_s
+
+    def submit(
+        self,
+        command: str | Sequence[str],
+        *,
+        idempotency_key: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Job:
+        """Sends only what it is given: unlike the command line, no working directory and no PATH."""
+        key = os.urandom(16).hex() if idempotency_key is None else idempotency_key
+        if not (key.isascii() and key.isprintable()):
+            raise ApiError(400, "Idempotency-Key must be printable ASCII", "Idempotency-Key")
+        body = {"command": list(command) if isinstance(command, tuple) else command, **options}
+        return self._call(Job, "POST", "/v1/jobs", body=body, headers={"Idempotency-Key": key})
+
+    def job(self, job_id: int) -> Job:
+        return self._call(Job, "GET", f"/v1/jobs/{job_id:d}")
+
+    def jobs(
+        self,
+        *,
+        state: JobState | str | Iterable[str] | None = None,
+        user: str | None = None,
+        limit: int | None = None,
+    ) -> list[Job]:
+        """Newest first; all of them, unless `limit` is given."""
+        states = state if state is None or isinstance(state, str) else ",".join(state)
+        jobs: list[Job] = []
+        cursor = None
+        while limit is None or len(jobs) < limit:
+            size = limits.PAGE_JOBS if limit is None else min(limits.PAGE_JOBS, limit - len(jobs))
+            query = {"state": states, "user": user, "limit": size, "cursor": cursor}
+            page = self._call(JobPage, "GET", "/v1/jobs", query)
+            jobs += page.jobs
+            if (cursor := page.next) is None:
+                break
+        return jobs
+
+    def wait(self, job_id: int, *, timeout_s: float | None = None) -> Job:
+        """The job once it has ended, however it ended. Raises TimeoutError after `timeout_s`."""
+        deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
+        job = self.job(job_id)
+        while not job.state.finished:
+            if (left_s := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"job {job_id} is still {job.state}: {job.reason}")
+            query = {"wait": f"{min(left_s, _POLL_S):.3f}s"}
+            retry_s = min(left_s, _PATIENCE * self._retry_s)
+            job = self._decode(Job, self._transport.request("GET", f"/v1/jobs/{job_id:d}", retry_s, query)[0])
+        return job
+
+    def cancel(self, job_id: int, *, signal: str | None = None, grace: str | None = None) -> Job:
+        """Returns at once. A running job is `stopping` until its processes are gone."""
+        return self._call(Job, "POST", f"/v1/jobs/{job_id:d}/cancel", body={"signal": signal, "grace": grace})
+
+    def logs(self, job_id: int, *, follow: bool = False, tail: int | None = None) -> Iterator[bytes]:
+        """The output as it was written, in pieces that may end in the middle of a line or a character."""
+        path = f"/v1/jobs/{job_id:d}/logs"
+        if not follow:
+            self.job(job_id)  # a stream cannot be repeated halfway, so this does the waiting for the gateway
+            with self._transport.open("GET", path, {"tail": tail}) as response:
+                while data := response.read1(1 << 16):
+                    yield data
+            return
+        query: dict[str, object] = {"tail": tail}
+        retry_s = self._retry_s
+        while True:
+            data, headers = self._transport.request("GET", f"{path}/page", retry_s, query)
+            if data:
+                yield data
+            if NEXT_CURSOR_HEADER not in headers:
+                return
+            query = {"cursor": headers[NEXT_CURSOR_HEADER], "wait": f"{_POLL_S}s"}
+            retry_s = _PATIENCE * self._retry_s
+
+    def events(self, job_id: int) -> list[JobEvent]:
+        return self._call(JobEvents, "GET", f"/v1/jobs/{job_id:d}/events").events
+
+    def nodes(self) -> list[Node]:
+        return self._call(NodeList, "GET", "/v1/nodes").nodes
+
+    def not_ready(self) -> str | None:
+        """None if a job could run now, and otherwise why not."""
+        try:
+            self._transport.request("GET", "/readyz", retry_s=0)
+        except HostlerError as error:
+            return str(error)
+        return None
+
+    def _call(
+        self,
+        kind: type[T],
+        method: str,
+        path: str,
+        query: Mapping[str, object] | None = None,
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> T:
+        return self._decode(
+            kind, self._transport.request(method, path, self._retry_s, query, body, headers)[0]
+        )
+
+    def _decode(self, kind: type[T], data: bytes) -> T:
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except msgspec.DecodeError as error:
+            raise HostlerError(f"{self.url} did not answer as Hostler does: {error}") from None

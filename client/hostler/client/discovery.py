@@ -1,0 +1,43 @@
+"""Which cluster to talk to, and with what token."""
+
+import contextlib
+import os
+
+from hostler.client.errors import UnreachableError
+from hostler.proto.home import ClusterDir, default_dir, signposts
+
+
+def discover(url: str | None, token: str | None) -> tuple[str, str]:
+    """Arguments come first, then the environment, then a cluster that `hostler up` runs here."""
+    url = (url or os.environ.get("HOSTLER_URL") or "").strip().rstrip("/")
+    token = (token or os.environ.get("HOSTLER_TOKEN") or "").strip()
+    if url and token:
+        return url, token
+    local = _local_clusters()
+    if url:
+        # A local cluster's token is sent to that cluster and nowhere else.
+        if url not in local:
+            raise UnreachableError(f"there is no token for {url}; set HOSTLER_TOKEN")
+    elif not local:
+        raise UnreachableError(
+            "no cluster is running here; start one with `hostler up`, or set HOSTLER_URL and HOSTLER_TOKEN"
+        )
+    elif len(local) > 1 and not any(directory.path == default_dir() for directory in local.values()):
+        paths = ", ".join(str(directory.path) for directory in local.values())
+        raise UnreachableError(f"several clusters are running here ({paths}); choose one with HOSTLER_DIR")
+    url = url or next(iter(local))
+    return url, token or local[url].token.read_text().strip()
+
+
+def _local_clusters() -> dict[str, ClusterDir]:
+    """By URL, the default directory first."""
+    found: dict[str, ClusterDir] = {}
+    if os.name == "posix":
+        from hostler.proto.files import is_locked
+
+        others = [] if os.environ.get("HOSTLER_DIR") else [link.resolve() for link in signposts().glob("*")]
+        for directory in map(ClusterDir, [default_dir(), *others]):
+            with contextlib.suppress(OSError):
+                if is_locked(directory.lock):
+                    found.setdefault(directory.url.read_text().strip(), directory)
+    return found

@@ -1,0 +1,1 @@
+"""Generates workloads and plays them against a cluster."""
