@@ -70,7 +70,7 @@ async def serve(process: Process) -> None:
         on_exit=bell.ring,
     )
     log.info("node", name=node.name, cpus=node.cpus, gpus=len(node.gpus), by=containment.name, notes=notes)
-    process.tasks.create_task(_prune(home / "members", config))
+    process.spawn(_prune(home / "members", config))
     await Agent(process, home, members, launcher, watch, tuple(notes), bell).run()
 
 

@@ -5,10 +5,10 @@ import asyncio
 import contextlib
 import os
 import signal
-import sys
-import threading
-from collections.abc import Awaitable, Callable
+import traceback
+from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import NoReturn
 
 import structlog
 import uvloop
@@ -19,17 +19,17 @@ from hostler.proto.problems import UserError
 
 log = structlog.get_logger()
 
-_STOP_WITHIN_S = 5
+_STOP_WITHIN_S = 1.5
 _HEALTH_EVERY_S = 2
 
 
 class Process:
     """What a service is given. It calls `ready` once it does its job."""
 
-    def __init__(self, config: Config, bus: Bus, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, config: Config, bus: Bus, tasks: "_Tasks") -> None:
         self.config = config
         self.bus = bus
-        self.tasks = tasks
+        self.spawn = tasks.spawn
         self.is_ready = False
 
     def ready(self) -> None:
@@ -37,7 +37,36 @@ class Process:
         log.info("ready")
 
 
-Serve = Callable[[Process], Awaitable[None]]
+Serve = Callable[[Process], Coroutine[object, None, None]]
+
+
+class _Tasks:
+    """The first failure of any of them ends the process.
+
+    A TaskGroup would wait for the others, and nats-py can swallow their cancellation.
+    """
+
+    def __init__(self) -> None:
+        self.failure: BaseException | None = None
+        self.ended = asyncio.Event()
+        self._running: set[asyncio.Task[None]] = set()
+
+    def spawn(self, work: Coroutine[object, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._on_done)
+
+    async def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+        if self._running:
+            await asyncio.wait(self._running, timeout=_STOP_WITHIN_S)
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self.ended.is_set():
+            self.failure = error
+            self.ended.set()
 
 
 def main(name: str, serve: Serve, user: str = SERVICE_USER) -> None:
@@ -48,32 +77,38 @@ def main(name: str, serve: Serve, user: str = SERVICE_USER) -> None:
     arguments = parser.parse_args()
     try:
         config = load(arguments.config, arguments.set)
-        _configure_logs(name, config.log)
-        uvloop.run(_run(name, serve, user, config))
-    except* UserError as errors:
-        print(f"hostler {name}: {errors.exceptions[0]}", file=sys.stderr)
-        raise SystemExit(1) from None
+    except UserError as error:
+        _exit(name, error)
+    _configure_logs(name, config.log)
+    uvloop.run(_run(name, serve, user, config))
 
 
 async def _run(name: str, serve: Serve, user: str, config: Config) -> None:
-    running = asyncio.current_task()
-    assert running is not None
+    tasks = _Tasks()
 
-    def stop() -> None:
-        # nats-py can swallow a cancellation. Every part is built to be killed, so that is the fallback.
-        last_resort = threading.Timer(_STOP_WITHIN_S, os._exit, [0])
-        last_resort.daemon = True
-        last_resort.start()
-        running.cancel()
+    async def connected() -> None:
+        async with Bus.open(config.bus, user, name) as bus:
+            process = Process(config, bus, tasks)
+            tasks.spawn(serve(process))
+            await _watch_health(process)
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    with contextlib.suppress(asyncio.CancelledError):
-        async with Bus.open(config.bus, user, name) as bus, asyncio.TaskGroup() as tasks:
-            process = Process(config, bus, tasks)
-            tasks.create_task(_watch_health(process))
-            await serve(process)
-    log.info("stopped")
+        asyncio.get_running_loop().add_signal_handler(number, tasks.ended.set)
+    tasks.spawn(connected())
+    await tasks.ended.wait()
+    await tasks.cancel()
+    _exit(name, tasks.failure)
+
+
+def _exit(name: str, failure: BaseException | None) -> NoReturn:
+    """Every part is built to be killed, so whatever would not stop is not waited for."""
+    if failure is None:
+        log.info("stopped")
+    elif isinstance(failure, UserError):
+        _Stderr().msg(f"hostler {name}: {failure}")
+    else:
+        _Stderr().msg("".join(traceback.format_exception(failure)).rstrip())
+    os._exit(0 if failure is None else 1)
 
 
 async def _watch_health(process: Process) -> None:

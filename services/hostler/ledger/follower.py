@@ -40,7 +40,7 @@ class Follower:
         """Returns once it has read all that the ledger held."""
         follower = cls(LedgerStream(process.bus))
         await follower.stream.ensure()
-        process.tasks.create_task(follower._follow())
+        process.spawn(follower._follow())
         await follower.catch_up()
         log.info("read the ledger", records=follower.state.seq, jobs=len(follower.state.jobs))
         return follower

@@ -114,6 +114,5 @@ class Supervisor:
         path = self._directory.logs / f"{child.name}.log"
         last = ""
         with contextlib.suppress(OSError, IndexError):
-            lines = path.read_text(errors="replace").splitlines()
-            last = next(line for line in [*reversed(lines), ""] if not line or any(map(str.isalpha, line)))
-        return f"{child.name} exited with code {code}: {last.strip(' |')} (see {path})"
+            last = path.read_text(errors="replace").splitlines()[-1]
+        return f"{child.name} exited with code {code}: {last} (see {path})"
