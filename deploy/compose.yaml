@@ -1,0 +1,127 @@
+# docker compose -f deploy/compose.yaml up --build --wait
+# docs/cluster.md says how to use it.
+name: hostler
+
+x-image: &image
+  image: hostler:local
+  pull_policy: never
+  init: true
+  logging: &logging
+    driver: json-file
+    options: {max-size: 16m, max-file: "2"}
+
+x-part: &part
+  <<: *image
+  restart: unless-stopped
+  depends_on:
+    nats: {condition: service_started}
+  volumes:
+    - service-secret:/secrets/service:ro
+  # Each part touches this file every 2 s while it is connected to NATS and doing its job.
+  healthcheck:
+    test: test $$(( $$(date +%s) - $$(stat -c %Y /dev/shm/hostler-health) )) -lt 10
+    interval: 5s
+    timeout: 5s
+    retries: 3
+    start_period: 60s
+
+x-agent: &agent
+  <<: *part
+  shm_size: 2gb  # PyTorch's data loaders pass batches through /dev/shm
+
+services:
+  # Makes the token and the NATS passwords, unless they exist. It also builds the image for the rest.
+  secrets:
+    <<: *image
+    pull_policy: build
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+    command: python -m hostler.local.credentials /secrets
+    network_mode: none
+    volumes:
+      - gateway-secret:/secrets/gateway
+      - service-secret:/secrets/service
+      - agent-secret:/secrets/agent
+      - nats-secret:/secrets/nats
+
+  # This image has no shell or HTTP client for a health check of its own. Every other check covers it.
+  nats:
+    image: nats:2
+    command: --config /etc/nats.conf
+    restart: unless-stopped
+    logging: *logging
+    depends_on:
+      secrets: {condition: service_completed_successfully}
+    volumes:
+      - ./nats.conf:/etc/nats.conf:ro
+      - nats-secret:/secrets/nats:ro
+      - ledger:/data
+
+  gateway:
+    <<: *part
+    command: hostler service gateway --config /etc/hostler.toml
+    ports:
+      - ${HOSTLER_HOST:-127.0.0.1}:${HOSTLER_PORT:-8470}:8470
+    volumes:
+      - service-secret:/secrets/service:ro
+      - gateway-secret:/secrets/gateway:ro
+
+  admission:
+    <<: *part
+    command: hostler service admission --config /etc/hostler.toml
+
+  ranker:
+    <<: *part
+    command: hostler service ranker --config /etc/hostler.toml
+
+  placement:
+    <<: *part
+    command: hostler service placement --config /etc/hostler.toml
+
+  broker:
+    <<: *part
+    command: hostler service broker --config /etc/hostler.toml
+
+  agent-1:
+    <<: *agent
+    command: >-
+      hostler agent --config /etc/hostler.toml --set bus.password_file=/secrets/agent/password
+      --name node-1 --emulate-gpus 4
+    volumes:
+      - agent-secret:/secrets/agent:ro
+      - node-1:/var/lib/hostler
+
+  agent-2:
+    <<: *agent
+    command: >-
+      hostler agent --config /etc/hostler.toml --set bus.password_file=/secrets/agent/password
+      --name node-2 --emulate-gpus 4
+    volumes:
+      - agent-secret:/secrets/agent:ro
+      - node-2:/var/lib/hostler
+
+  # docker compose -f deploy/compose.yaml --profile loadgen run --rm loadgen
+  loadgen:
+    <<: *image
+    profiles: [loadgen]
+    depends_on:
+      gateway: {condition: service_healthy}
+      admission: {condition: service_healthy}
+      agent-1: {condition: service_healthy}
+      agent-2: {condition: service_healthy}
+    environment:
+      HOSTLER_URL: http://gateway:8470
+    entrypoint: [sh, -c, 'HOSTLER_TOKEN=$$(cat /secrets/gateway/token) exec hostler loadgen run "$$@"', loadgen]
+    command: [--workload, facebook]
+    volumes:
+      - gateway-secret:/secrets/gateway:ro
+
+volumes:
+  ledger:
+  node-1:
+  node-2:
+  gateway-secret:
+  service-secret:
+  agent-secret:
+  nats-secret:
