@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.cluster import Cluster  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def start(tmp_path_factory):
+    """Starts clusters for one test that restarts or breaks them."""
+    clusters = []
+
+    def start(*flags, **options):
+        clusters.append(Cluster(tmp_path_factory.mktemp("own"), *flags, **options))
+        return clusters[-1].start()
+
+    yield start
+    for cluster in clusters:
+        cluster.close()
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    flags = ["--emulate-gpus", "4", "--cpus", "72", "--memory", "64GiB", "--set", "agent.log_limit=4MiB"]
+    cluster = Cluster(tmp_path_factory.mktemp("shared"), *flags, env={"OPERATORS_SECRET": "of-the-shell"})
+    try:
+        yield cluster.start()
+    finally:
+        cluster.close()
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """One node `a` of 4 emulated GPUs, 72 cores and 64 GiB, idle at the start of each test."""
+    yield shared_cluster
+    shared_cluster.drain()

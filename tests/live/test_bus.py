@@ -1,0 +1,103 @@
+"""The bus's own promises, against the real server."""
+
+import asyncio
+import time
+
+import nats
+import pytest
+
+from hostler.bus import store
+from hostler.bus.connection import SERVICE_USER, Bus
+from hostler.bus.stream import FencedError, LedgerStream
+from hostler.proto import subjects
+from hostler.proto.codec import encode
+from hostler.proto.config import BusConfig, load
+from hostler.proto.events import Record
+from hostler.proto.messages import Report
+from hostler.proto.node import NodeInfo
+from hostler.proto.problems import UserError
+from tests.support.cluster import FOREVER, until
+
+
+def service_bus(cluster):
+    return Bus.open(load(cluster.dir / "run/services.toml").bus, SERVICE_USER, "test")
+
+
+async def test_nats_needs_credentials(cluster, tmp_path):
+    url = load(cluster.dir / "run/agent.toml").bus.url
+    with pytest.raises(nats.errors.Error, match="Authorization Violation"):
+        await nats.connect(url, allow_reconnect=False)
+    (tmp_path / "password").write_text("wrong")
+    with pytest.raises(UserError, match="NATS refused the password"):
+        async with Bus.open(BusConfig(url, str(tmp_path / "password")), SERVICE_USER, "test"):
+            pass
+
+
+async def test_an_agent_cannot_reach_the_ledger(cluster):
+    errors = asyncio.Queue()
+    agent = await nats.connect(
+        load(cluster.dir / "run/agent.toml").bus.url,
+        user="agent",
+        password=(cluster.dir / "secrets/agent-password").read_text().strip(),
+        error_cb=errors.put,
+    )
+    async with service_bus(cluster) as bus:
+        before = await LedgerStream(bus).last_seq()
+        for subject in (subjects.LEDGER_REQUESTS, subjects.ADMISSION, subjects.orders("a"), "$JS.API.INFO"):
+            await agent.publish(subject, b"x")
+            assert "permissions violation" in str(await errors.get())
+        await agent.subscribe("hostler.store.>")
+        assert "permissions violation" in str(await errors.get())
+        # Nor by having a service answer to it: NATS does not check reply subjects.
+        misnamed = encode(Report(node=NodeInfo(name="b", agent_id="x", cpus=1, memory_mib=1)))
+        for data in (b"not a report", misnamed):
+            await agent.publish(subjects.report("a"), data, reply=subjects.LEDGER_REQUESTS)
+        await agent.flush()
+        await asyncio.to_thread(until, lambda: "message ignored" in cluster.log_of("placement"))
+        assert await LedgerStream(bus).last_seq() == before
+    await agent.close()
+    assert cluster.run(["true"]).state == "succeeded"
+    assert [node.name for node in cluster.client.nodes()] == ["a"]
+
+
+async def test_a_writer_that_has_not_read_the_newest_decision_is_fenced(cluster):
+    async with service_bus(cluster) as bus:
+        with pytest.raises(FencedError):
+            await LedgerStream(bus).append(
+                subjects.LEDGER_DECISIONS, Record(id="x", at=0, events=()), after=0
+            )
+
+
+async def test_a_jobs_variables_stay_out_of_the_ledger_and_are_erased(start):
+    cluster = start()
+
+    def files_with_the_secret():
+        return [path for path in cluster.dir.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+    job_id = cluster.submit(FOREVER, env={"API_KEY": "hunter2"})
+    cluster.running(job_id)
+    assert b"hunter2" not in cluster.http("GET", f"/v1/jobs/{job_id}").body
+    assert {path.parts[-3] for path in until(files_with_the_secret)} == {"HOSTLER_ENVIRONMENTS"}
+    cluster.client.cancel(job_id)
+    cluster.wait(job_id)
+    until(lambda: not files_with_the_secret(), files_with_the_secret)
+
+    # What a crash left between storing the variables and recording the job is erased too.
+    async with service_bus(cluster) as bus:
+        environments, recent = store.environments(bus), f"{int(time.time())}-recent"
+        await environments.put("1-orphan", {"API_KEY": "hunter2"})
+        await environments.put(recent, {"A": "its job may be on its way"})
+        until(files_with_the_secret)
+        cluster.kill("admission")
+        until(lambda: not files_with_the_secret(), files_with_the_secret)
+        assert await environments.keys() == [recent]
+
+
+async def test_a_record_of_a_newer_format_stops_a_service_with_the_reason(start):
+    cluster = start()
+    async with service_bus(cluster) as bus:
+        await LedgerStream(bus).append(subjects.LEDGER_REQUESTS, Record(format=2, id="x", at=0, events=()))
+    until(
+        lambda: "it has format 2, and this version of Hostler reads format 1" in cluster.said,
+        lambda: cluster.said,
+    )

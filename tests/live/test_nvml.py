@@ -1,0 +1,147 @@
+"""The agent's NVML path, through the real pynvml, against tests/support/fake_nvml.c."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hostler.agent.emulator import Card
+from tests.support.cluster import FOREVER, REPO
+
+A100 = "NVIDIA A100-SXM4-40GB"
+DESCRIBE = """
+import sys, msgspec
+from hostler.agent.drivers import Nvml
+nvml = Nvml(sys.argv[1])
+found = {"gpus": nvml.gpus, "notes": nvml.notes, "samples": [nvml.sample(gpu)._asdict() for gpu in nvml.gpus]}
+print(msgspec.json.encode(found).decode())
+"""
+OCCUPY = """
+import pathlib, sys
+from hostler.agent.emulator import Card
+card = Card(pathlib.Path(sys.argv[1]))
+card.allocate(int(sys.argv[2]))
+print(flush=True)
+card.compute(300)
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("lib") / "libnvidia-ml.so.1"
+    source = REPO / "tests/support/fake_nvml.c"
+    subprocess.run([os.environ.get("CC", "cc"), "-shared", "-fPIC", "-Wall", "-o", path, source], check=True)
+    return path
+
+
+class Machine:
+    """Four A100s: NVLink joins 0 with 2 and 1 with 3, which are also the NUMA nodes' pairs."""
+
+    def __init__(self, path, library):
+        self.path = path
+        self.env = {"FAKE_NVML": str(path), "LD_LIBRARY_PATH": str(library.parent)}
+        self.holders = []
+        (path / "gpus").write_text("".join(f"GPU-{index}\n" for index in range(4)))
+        for index in range(4):
+            card = Card.create(path / f"GPU-{index}", 40_000)
+            for name, value in {"name": A100, "numa": index % 2, "island": index % 2}.items():
+                (card.path / name).write_text(str(value))
+
+    def describe(self, wanted="all"):
+        command = [sys.executable, "-c", DESCRIBE, wanted]
+        return json.loads(subprocess.check_output(command, env=os.environ | self.env))
+
+    def occupy(self, index, mib):
+        """A process that is not Hostler's takes memory, and computes."""
+        command = [sys.executable, "-c", OCCUPY, self.path / f"GPU-{index}", str(mib)]
+        holder = subprocess.Popen(command, stdout=subprocess.PIPE)
+        self.holders.append(holder)
+        with holder.stdout:
+            holder.stdout.readline()
+        return holder
+
+
+@pytest.fixture
+def machine(tmp_path, library):
+    machine = Machine(tmp_path, library)
+    yield machine
+    for holder in machine.holders:
+        holder.kill()
+        holder.wait()
+
+
+def test_inventory_and_use(machine):
+    holder = machine.occupy(1, 1234)
+    found = machine.describe()
+    gpu = {"uuid": "GPU-1", "index": 1, "model": A100, "memory_mib": 40_000, "numa": 1, "nvlinks": [3]}
+    assert found["gpus"][1] == gpu | {"emulated": False}
+    assert [sample["used_mib"] for sample in found["samples"]] == [0, 1234, 0, 0]
+    assert found["samples"][1]["holders"] == {str(holder.pid): 1234}
+
+
+def test_odd_cards_do_not_cost_the_others(machine):
+    for name in ("GPU-0/lost", "GPU-1/mig", "GPU-2/unified", "GPU-3/anonymous"):
+        (machine.path / name).touch()
+    machine.occupy(3, 500)
+    found = machine.describe()
+    assert found["notes"] == ["GPU 0 is not used: GPU is lost", "GPU 1 is not used: it is in MIG mode"]
+    assert [(gpu["index"], gpu["memory_mib"]) for gpu in found["gpus"]] == [(2, 0), (3, 40_000)]
+    assert [(sample["used_mib"], sample["holders"]) for sample in found["samples"]] == [
+        (None, {}),
+        (500, None),
+    ]
+
+
+def test_an_old_driver_counts_its_reserve_as_used(machine):
+    (machine.path / "old").touch()
+    found = machine.describe("0")
+    assert (found["gpus"][0]["memory_mib"], found["samples"][0]["used_mib"]) == (40_300, 300)
+
+
+def test_a_driver_that_does_not_start_is_reported(machine):
+    (machine.path / "mismatch").touch()
+    found = machine.describe()
+    assert found["gpus"] == []
+    assert found["notes"][0].startswith("NVML did not start, so no real GPU is used: ")
+
+
+def test_gpus_can_be_chosen_by_index_or_uuid(machine):
+    assert [(gpu["index"], gpu["nvlinks"]) for gpu in machine.describe("0, GPU-3")["gpus"]] == [
+        (0, []),
+        (3, []),
+    ]
+
+
+def test_a_cluster_on_nvml(start, machine):
+    cluster = start("--set", "agent.gpus=all", "--cpus", "16", env=machine.env)
+    (node,) = cluster.client.nodes()
+    assert (node.driver, {(gpu.model, gpu.emulated) for gpu in node.gpus}) == ("570.86.15", {(A100, False)})
+
+    pair = cluster.submit("echo $CUDA_VISIBLE_DEVICES; sleep 600", gpus=2, gpu_model="a100")
+    assert cluster.printed(pair, "\n") == "GPU-0,GPU-2\n"
+
+    # A sick card is passed over, and one whose driver calls hang does not stall the agent.
+    (machine.path / "GPU-1/lost").touch()
+    (machine.path / "GPU-3/hang").touch()
+    node = cluster.node_when("a", lambda node: node.gpus[1].fault and node.gpus[3].fault)
+    assert (node.state, node.gpus[1].fault) == ("ready", "NVML: GPU is lost")
+    assert cluster.run(["true"]).state == "succeeded"
+    waiting = cluster.submit("echo $CUDA_VISIBLE_DEVICES", gpus=1)
+    assert cluster.waiting(waiting).reason == "waiting for 1 GPU: a has 0 of 4 free and 2 faulty"
+    (machine.path / "GPU-3/hang").unlink()
+    assert cluster.wait(waiting).last_lines == ["GPU-3"]
+
+    # The broker does not lend what somebody outside Hostler holds.
+    outsider = machine.occupy(3, 30_000)
+    cluster.node_when(
+        "a", lambda node: node.gpus[3].memory_used_mib == 30_000 and node.gpus[3].utilisation_percent
+    )
+    probe = cluster.submit(FOREVER, gpu_memory="38GiB")
+    cluster.job_when(
+        probe, lambda job: job.state != "pending" or "9.26GiB free on its best card" in job.reason
+    )
+    assert cluster.client.job(probe).state == "pending"
+    outsider.kill()
+    assert cluster.running(probe).attempts[0].members[0].gpus[0].uuid == "GPU-3"

@@ -1,0 +1,112 @@
+"""What test_compose.py runs where `docker compose` works. It uses volumes of its own."""
+
+import json
+import os
+import socket
+import subprocess
+
+import pytest
+
+from hostler.client import Client
+from tests.support.cluster import REPO, request, until
+
+pytestmark = pytest.mark.timeout(1200, func_only=False)
+
+PARTS = {"gateway", "admission", "ranker", "placement", "broker", "agent-1", "agent-2"}
+
+
+class Stack:
+    def __init__(self):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self.env = os.environ | {
+            "HOSTLER_PORT": str(port),
+            "COMPOSE_PROJECT_NAME": f"hostler-test-{os.getpid()}",
+        }
+
+    def compose(self, *arguments):
+        command = ["docker", "compose", "-f", "deploy/compose.yaml", *arguments]
+        return subprocess.run(
+            command, cwd=REPO, env=self.env, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    def up(self):
+        self.compose("up", "--wait", "--wait-timeout", "180")
+        self.token = self.compose("exec", "-T", "gateway", "cat", "/secrets/gateway/token").strip()
+        self.client = Client(self.url, self.token)
+        until(lambda: [node.state for node in self.client.nodes()] == ["ready", "ready"], self.client.nodes)
+
+    def health(self):
+        containers = map(json.loads, self.compose("ps", "--format", "json").splitlines())
+        return {container["Service"]: container["Health"] for container in containers}
+
+    def http(self, method, path, body=None):
+        return request(self.url, method, path, body, self.token)
+
+
+@pytest.fixture(scope="module")
+def stack():
+    stack = Stack()
+    try:
+        stack.up()
+        yield stack
+    finally:
+        print(stack.compose("logs", "--tail", "15"))
+        stack.compose("--profile", "loadgen", "down", "--volumes")
+
+
+def test_each_part_has_a_healthy_container_and_only_the_gateway_is_published(stack):
+    assert stack.health() == dict.fromkeys(PARTS, "healthy") | {"nats": ""}
+    assert stack.compose("port", "gateway", "8470").startswith("127.0.0.1:")
+    assert len(stack.token) == 64
+    assert request(stack.url, "GET", "/v1/jobs").status == 401
+
+
+def test_a_job_cannot_read_the_token_or_the_services_password(stack):
+    job = stack.client.wait(stack.client.submit("id -u; find /secrets -type f").id, timeout_s=60)
+    assert job.last_lines == ["10001", "/secrets/agent/password"]
+
+
+def test_a_job_and_its_log_outlast_a_restart(stack):
+    made = stack.http("POST", "/v1/jobs", {"command": "echo hello from $HOSTLER_NODE", "gpus": 2})
+    assert made.status == 201
+    path = made.headers["Location"]
+    log = stack.http("GET", f"{path}/logs?follow=true").body
+    assert log in (b"hello from node-1\n", b"hello from node-2\n")
+    holders = [stack.client.submit(["sleep", "600"], gpus=4).id for _ in range(2)]
+    queued = stack.client.submit(["true"], gpus=1).id
+    until(lambda: all(stack.client.job(job).reason.startswith("running on") for job in holders))
+    token = stack.token
+
+    stack.compose("down")
+    stack.up()
+    assert stack.token == token
+    assert stack.http("GET", path).json["state"] == "succeeded"
+    assert stack.http("GET", f"{path}/logs").body == log
+    assert stack.client.wait(queued, timeout_s=60).state == "succeeded"
+    # A container takes its processes with it.
+    assert stack.client.wait(holders[0], timeout_s=60).reason.startswith("lost: its node restarted")
+
+
+def test_the_loadgen_profile(stack):
+    flags = ["--workload", "facebook", "--compress", "50000", "--duration", "6h", "--json"]
+    report = json.loads(stack.compose("--profile", "loadgen", "run", "--rm", "-T", "loadgen", *flags))
+    assert report["succeeded"] == report["jobs"] > 20
+    assert report["gpus"] == "8 emulated GPUs"
+
+
+def test_the_nvidia_override_gives_the_gpus_to_one_agent(stack):
+    services = json.loads(stack.compose("-f", "deploy/compose.nvidia.yaml", "config", "--format", "json"))[
+        "services"
+    ]
+    assert services["agent-1"]["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
+    assert "--emulate-gpus" not in services["agent-1"]["command"]
+    assert services["agent-2"]["scale"] == 0
+
+
+def test_the_health_checks_fail_without_nats(stack):
+    stack.compose("stop", "nats")
+    until(lambda: stack.health() == dict.fromkeys(PARTS, "unhealthy"), stack.health, 120)
+    stack.compose("start", "nats")
+    until(lambda: stack.health() == dict.fromkeys(PARTS, "healthy") | {"nats": ""}, stack.health)

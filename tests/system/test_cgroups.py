@@ -1,0 +1,47 @@
+"""Containment by this machine's own cgroups."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from hostler.agent import cgroups
+from tests.support.cluster import Cluster, python
+from tests.support.containment import Containment
+
+
+@pytest.fixture(scope="module", params=["cgroup1", "cgroup2"])
+def contained(request, tmp_path_factory):
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+    if cgroups.find(request.param).name != request.param:
+        pytest.skip(f"this machine has no writable {request.param}")
+    flags = ["--emulate-gpus", "1", "--set", f"agent.containment={request.param}"]
+    cluster = Cluster(tmp_path_factory.mktemp("up"), *flags)
+    try:
+        yield cluster.start()
+    finally:
+        cluster.close()
+
+
+def cgroup_of(cluster, job):
+    (brief,) = (cluster.dir / "agent/members").glob(f"{job.id}.*/brief.json")
+    return json.loads(brief.read_text())["cgroup"]
+
+
+class TestCgroups(Containment):
+    def test_the_job_is_in_a_group_that_goes_with_it(self, contained):
+        job = contained.run(["cat", "/proc/self/cgroup"])
+        group = cgroup_of(contained, job)
+        assert f"/hostler-{job.id}.1.0-" in contained.output(job.id)
+        assert not any(Path(group[name]).exists() for name in ("main", "memory", "cpuset") if group[name])
+
+    def test_the_kernel_holds_it_to_its_cores_and_its_ram(self, contained):
+        widen = "import os; os.sched_setaffinity(0, range(os.cpu_count())); print(*os.sched_getaffinity(0))"
+        job = contained.run(python(widen), cpus=1)
+        if not all(cgroup_of(contained, job).values()):
+            pytest.skip("this hierarchy lacks the memory or the cpuset controller")
+        assert job.last_lines == [str(job.attempts[0].members[0].cores[0])]
+        job = contained.run(python("x = b'x' * (80 << 20); print('got it')"), memory="64MiB")
+        assert (job.reason.split(":")[0], job.last_lines) == ("out of memory", [])

@@ -1,0 +1,24 @@
+"""deploy/compose.yaml on a real Docker engine: the offline one beside the checkout, or the machine's."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.cluster import REPO
+
+OFFLINE_DOCKER = REPO.parent / "shared/tools/offline-docker"
+
+
+@pytest.mark.timeout(1800)
+def test_the_compose_stack(tmp_path):
+    check = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/system/compose_steps.py"]
+    if OFFLINE_DOCKER.exists() and os.geteuid() == 0:
+        pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--constraint", REPO / "constraints.txt"]
+        subprocess.run([*pip, "--wheel-dir", tmp_path, REPO, "hatchling"], check=True)
+        check = [OFFLINE_DOCKER, "--wheels", tmp_path, "--", *check]
+    elif not shutil.which("docker") or subprocess.run(["docker", "info"], capture_output=True).returncode:
+        pytest.skip("needs a Docker engine, or root and ../shared/tools/offline-docker")
+    assert subprocess.run(check, cwd=REPO).returncode == 0

@@ -1,0 +1,181 @@
+"""The agent's parts that need no cluster."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hostler.agent import cores, output, retention
+from hostler.agent.cores import Core
+from hostler.agent.emulator import Card, OutOfGpuMemoryError
+from hostler.agent.progress import ProgressReader
+from hostler.proto.job import Progress
+
+
+def progress_of(text, epochs=None):
+    reader = ProgressReader(epochs)
+    reader.feed(text.encode(), 0)
+    reader.finish(0)
+    return reader.progress and (reader.progress.epoch, reader.progress.epochs, reader.progress.fraction)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Epoch 3/10",
+        "epoch [3/10], step 12/469",
+        "INFO 12:00 EPOCH: 3 / 10 loss=0.2",
+        "Epoch 003 of 010",
+        "\x1b[1mEpoch\x1b[0m \x1b[32m3\x1b[0m/10\r",
+        "Epoch 2/10\rEpoch 3/10\n12/469 [====>....]",
+        "Epoch 3/10\nbest_epoch 1/10, 4.5 s per epoch: 2\n",
+    ],
+)
+def test_epoch_3_of_10(text):
+    assert progress_of(text) == (3, 10, 0.2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "45%|##| 45/100",
+        "epochs: 3/10",
+        "Epoch 3: 45/100",
+        "Epoch 11/10",
+        "Epoch 0/0",
+        "epoch 1.5/3",
+        "Epoch 3",
+    ],
+)
+def test_what_is_not_progress(text):
+    assert progress_of(text) is None
+
+
+def test_the_declared_total_fills_in_for_a_missing_one():
+    assert progress_of("epoch 3 loss 0.1", epochs=20) == (3, 20, 0.1)
+    assert progress_of("Epoch 0\nEpoch 1\n", epochs=4) == (1, 4, 0.25)
+    assert progress_of("Epoch 3/10", epochs=20) == (3, 10, 0.2)
+
+
+def test_the_rate_counts_from_the_first_epoch_seen_and_anew_after_going_back():
+    reader = ProgressReader(None)
+    for at, epoch in [(100, 51), (110, 52), (120, 53), (125, 53)]:
+        reader.feed(b"Epoch %d/100\n" % epoch, at)
+    assert reader.progress == Progress(0.52, 53, 100, pytest.approx(0.001))
+    reader.feed(b"Epoch 1/100\n", 130)
+    assert reader.progress.per_s is None
+
+
+@given(st.integers(0, 30))
+def test_a_line_split_between_reads_is_read_whole(cut):
+    text, reader = b"noise\nEpoch 13/100 loss\n", ProgressReader(None)
+    reader.feed(text[:cut], 0)
+    assert reader.progress is None or reader.progress.epochs == 100
+    reader.feed(text[cut:], 0)
+    assert (reader.progress.epoch, reader.progress.epochs) == (13, 100)
+
+
+@given(st.lists(st.binary(min_size=1, max_size=120), max_size=12))
+def test_output_keeps_its_beginning_and_its_end_within_the_limit(tmp_path_factory, pieces):
+    directory, whole = tmp_path_factory.mktemp("log"), b"".join(pieces)
+    writer = output.OutputWriter(directory, 160)
+    for piece in pieces:
+        writer.write(piece)
+    kept, offset = {}, 0
+    while (chunk := output.read(directory, offset)).data:
+        offset = chunk.offset + len(chunk.data)
+        assert chunk.data == whole[chunk.offset : offset]
+        kept |= dict.fromkeys(range(chunk.offset, offset))
+    assert output.stored_bytes(directory) == len(kept) <= 160
+    assert all(
+        position in kept for position in range(len(whole)) if position < 20 or position >= len(whole) - 120
+    )
+
+
+def test_output_that_cannot_be_written_is_dropped_and_the_rest_is_kept(tmp_path):
+    writer = output.OutputWriter(tmp_path, 8000)
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4, limits[1]))
+    try:
+        writer.write(b"keptLOST")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    writer.write(b"later")
+    assert [(c.offset, c.data) for c in (output.read(tmp_path, 0), output.read(tmp_path, 4))] == [
+        (0, b"kept"),
+        (8, b"later"),
+    ]
+
+
+@pytest.mark.parametrize(("lines", "tail"), [(0, b""), (1, b"c\n"), (2, b"b\nc\n"), (9, b"a\nb\nc\n")])
+def test_tail(tmp_path, lines, tail):
+    output.OutputWriter(tmp_path, 32).write(b"a\nb\nc\n")
+    assert b"a\nb\nc\n"[output.tail_offset(tmp_path, lines) :] == tail
+
+
+def test_last_lines_are_what_a_terminal_would_show(tmp_path):
+    output.OutputWriter(tmp_path, 8000).write(b"x\n" * 30 + b" 10%\r 99%\r\n\x1b[31mError\x1b[0m\n\n")
+    assert output.last_lines(tmp_path).split("\n") == ["x"] * 18 + [" 99%", "Error"]
+
+
+def test_old_output_is_deleted_but_never_that_of_an_unsettled_member(tmp_path):
+    for name, settled_at in {"ancient": 1, "old": 900, "new": 950, "newest": 990, "running": None}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "log.0").write_bytes(b"x" * 400_000)
+        if settled_at:
+            (tmp_path / name / "settled").touch()
+            os.utime(tmp_path / name / "settled", (settled_at, settled_at))
+    retention.prune(tmp_path, total_mib=100, retention_s=500, now=1000)
+    assert {path.name for path in tmp_path.iterdir()} == {"old", "new", "newest", "running"}
+    retention.prune(tmp_path, total_mib=1, retention_s=500, now=1000)
+    assert {path.name for path in tmp_path.iterdir()} == {"new", "newest", "running"}
+
+
+# Two sockets of four cores, numbered as Linux does: CPU n and n + 8 are siblings.
+SERVER = sorted(Core(numa=cpu % 8 // 4, physical=cpu % 8, id=cpu) for cpu in range(16))
+
+
+def picked(slots, *requests):
+    taken, results = set(), []
+    for wanted, near in requests:
+        chosen = cores.pick(slots, taken, wanted, near)
+        taken |= set(chosen)
+        results.append(sorted(slots[slot].id for slot in chosen))
+    return results
+
+
+def test_cores_are_near_the_gpu_with_siblings_together():
+    assert picked(SERVER, (4, {1}), (1, {1}), (2, {1}), (1, {1})) == [[4, 5, 12, 13], [6], [7, 15], [14]]
+
+
+def test_cores_spill_to_the_other_socket_only_when_they_must():
+    first, second = picked(SERVER, (6, set()), (4, set()))
+    assert (first, second) == ([0, 1, 2, 8, 9, 10], [4, 5, 12, 13])
+    assert picked(SERVER, (10, {1}))[0] == [0, 4, 5, 6, 7, 8, 12, 13, 14, 15]
+
+
+def test_more_cores_than_the_machine_has_go_round_and_fewer_come_from_every_socket():
+    two = [Core(0, 0, 0), Core(0, 1, 1)]
+    assert picked(cores.slots_for(two, 8), (1, ()), (1, ()), (4, ())) == [[0], [1], [0, 0, 1, 1]]
+    assert [core.id for core in cores.slots_for(SERVER, 4)] == [0, 8, 4, 12]
+
+
+def test_an_emulated_card_runs_out_and_frees_what_a_killed_process_held(tmp_path):
+    card = Card.create(tmp_path / "card", 1000)
+    code = "import pathlib, sys; from hostler.agent.emulator import Card; "
+    code += "Card(pathlib.Path(sys.argv[1])).allocate(700); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, card.path], **pipes) as other:
+        other.stdout.readline()
+        with pytest.raises(OutOfGpuMemoryError, match="has 300 MiB free"):
+            card.allocate(400)
+        other.kill()
+    card.allocate(400)
+    card.allocate(600)
+    assert card.holders() == {os.getpid(): 1000}

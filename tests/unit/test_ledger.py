@@ -1,0 +1,157 @@
+"""`apply` rechecks every invariant, whatever the services ask of it."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from hostler.ledger.apply import Accepted
+from hostler.ledger.validate import validate
+from hostler.proto import events as e
+from hostler.proto.job import Exit, Member, Stop
+from tests.support.world import World, node
+
+
+def booking(gpus=("a0",), name="a", cpus=1, **more):
+    return Member(node=name, gpus=gpus, cpus=cpus, memory_mib=more.pop("memory_mib", 1), **more)
+
+
+@pytest.fixture
+def world():
+    return World(node("a", gpus=2, cpus=8, memory_gib=8), node("b", gpus=2))
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        booking(),
+        booking(gpu_memory_mib=1),
+        booking(("a1", "a1")),
+        booking(("b0",)),
+        booking(("a1",), cpus=8),
+        booking(("a1",), memory_mib=8192),
+        booking(("a1",), gpu_memory_mib=16385),
+        booking((), name="nowhere"),
+    ],
+)
+def test_a_start_that_does_not_fit_is_dropped(world, second):
+    one, two = world.submit(gpus=1), world.submit(gpus=1)
+    world.write(e.Started(one, 1, (booking(),)), e.Started(two, 1, (second,)))
+    assert (world.state_of(one), world.state_of(two)) == ("running", "pending")
+
+
+def test_a_start_that_lost_the_race_with_a_cancel_is_dropped(world):
+    job = world.submit(gpus=1)
+    starts = world.plan().starts
+    world.cancel(job)
+    world.write(*starts)
+    assert (world.state_of(job), world.state.jobs[job].attempts) == ("cancelled", [])
+
+
+def test_a_deposed_leaders_decisions_are_ignored(world):
+    job = world.submit(gpus=1)
+    world.write(e.Takeover(2), epoch=2)
+    world.write(e.Started(job, 1, (booking(),)), epoch=1)
+    assert world.state_of(job) == "pending"
+
+
+def test_two_submissions_that_race_with_one_key_make_one_job(world):
+    spec = world.admit()
+    same, again, other = e.Submitted(spec, "k", "x"), e.Submitted(spec, "k", "x"), e.Submitted(spec, "k", "y")
+    another_user = e.Submitted(replace(spec, user="bob"), "k", "y")
+    first, second, third, fourth = world.write(same, again, other, another_user)
+    assert (first, second, third.status, fourth) == (
+        Accepted(1),
+        Accepted(1, replayed=True),
+        409,
+        Accepted(2),
+    )
+
+
+def test_a_late_exit_of_an_earlier_attempt_does_not_end_the_next(world):
+    job = world.submit(gpus=1, retries=1)
+    world.schedule()
+    world.exit(job, 1)
+    world.schedule()
+    world.write(e.Exited(job, 1, 0, Exit("exited", 1, "again", world.now)))
+    assert world.state_of(job) == "running"
+
+
+def test_a_job_that_finished_before_the_cancel_reached_it_succeeded(world):
+    job = world.submit()
+    world.schedule()
+    world.cancel(job)
+    world.exit(job, 0)
+    assert world.state_of(job) == "succeeded"
+
+
+def test_a_second_cancel_cannot_put_the_end_off(world):
+    job = world.submit()
+    world.schedule()
+    world.cancel(job, grace="5s")
+    world.cancel(job, grace="1h")
+    assert world.state.jobs[job].attempts[0].stop == Stop("SIGTERM", 5)
+
+
+@pytest.mark.parametrize(("node_clock", "gpu_s"), [(1040, 80), (0, 0), (99_999, 200)])
+def test_service_is_counted_by_the_nodes_clock_within_what_is_possible(world, node_clock, gpu_s):
+    job = world.submit(gpus=2)
+    world.schedule()
+    world.now += 100
+    world.write(e.Exited(job, 1, 0, Exit("exited", 0, "", node_clock)))
+    assert world.state.jobs[job].attained_gpu_s(world.now + 500) == gpu_s
+
+
+def test_the_members_of_an_attempt_start_and_stop_together(world):
+    spec = world.admit(gpus=2)
+    gang = world.write(e.Submitted(replace(spec, roles=(replace(spec.roles[0], count=2),))))[0].job
+    world.write(e.Started(gang, 1, (booking(("a0", "a1")), booking(("b0", "b9"), "b"))))
+    assert not world.state.nodes["a"].members
+    world.schedule()
+    failing = world.state.jobs[gang].attempts[0].members[1].booking.node
+    world.exit(gang, 3, member=1)
+    assert world.state_of(gang) == "stopping"
+    world.exit(gang, 143, member=0, cause="stopped")
+    assert world.state.jobs[gang].story[-1][1:] == ("failed", f"on {failing}: exit code 3")
+
+
+def test_validate_notices_books_that_are_wrong(world):
+    world.place(gpus=1)
+    for each in world.state.nodes.values():
+        each.books.owners.clear()
+    with pytest.raises(AssertionError, match="not the sum"):
+        validate(world.state)
+
+
+JOBS = st.sampled_from([{}, {"gpus": 1}, {"gpus": 2}, {"gpus": 4}, {"gpu_memory": "6G"}, {"cpus": 6}])
+STEPS = st.tuples(
+    st.sampled_from(["submit", "submit", "plan", "deliver", "exit", "cancel", "silence"]),
+    JOBS,
+    st.integers(0, 99),
+)
+
+
+@given(st.sampled_from(["elas", "fifo", None]), st.lists(STEPS, min_size=20, max_size=60))
+def test_late_and_repeated_decisions_break_nothing_and_every_job_ends(policy, steps):
+    nodes = [node("a", gpus=4, cpus=8), node("b", gpus=2, cpus=4)]
+    world = World(*nodes, policy=policy)
+    planned = []
+    for step, fields, pick in steps:
+        world.now += 1
+        if step == "submit":
+            world.submit(**fields, retries=pick % 2)
+        elif step == "plan":
+            planned += world.plan().starts
+        elif step == "deliver" and planned:
+            world.write(planned[pick % len(planned)])
+        elif step == "exit" and world.state.placed:
+            world.exit(list(world.state.placed)[pick % len(world.state.placed)], pick % 3)
+        elif step == "cancel" and world.state.jobs:
+            world.cancel(pick % len(world.state.jobs) + 1)
+        elif step == "silence":
+            world.write(e.NodeFellSilent("ab"[pick % 2]) if pick % 3 else e.NodeJoined(nodes[pick % 2]))
+    world.write(*map(e.NodeJoined, nodes))
+    while world.schedule() or world.state.placed:
+        for job in list(world.state.placed):
+            world.exit(job)
+    assert all(job.state.finished for job in world.state.jobs.values())
