@@ -3,7 +3,7 @@
 name: hostler
 
 x-image: &image
-  image: hostler:local
+  image: ${COMPOSE_PROJECT_NAME:-hostler}:local
   pull_policy: never
   init: true
   logging: &logging
@@ -33,7 +33,6 @@ services:
   # Makes the token and the NATS passwords, unless they exist. It also builds the image for the rest.
   secrets:
     <<: *image
-    pull_policy: build
     build:
       context: ..
       dockerfile: deploy/Dockerfile

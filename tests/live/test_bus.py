@@ -101,3 +101,12 @@ async def test_a_record_of_a_newer_format_stops_a_service_with_the_reason(start)
         lambda: "it has format 2, and this version of Hostler reads format 1" in cluster.said,
         lambda: cluster.said,
     )
+
+
+async def test_a_hole_in_the_ledger_stops_a_service_with_the_reason(start):
+    cluster = start()
+    cluster.run(["true"])
+    async with service_bus(cluster) as bus:
+        await bus.client.jetstream().delete_msg("HOSTLER_LEDGER", 3)
+    cluster.kill("ranker")
+    until(lambda: "ledger record 3 is missing" in cluster.said, lambda: cluster.said)

@@ -4,17 +4,12 @@ import os
 import re
 import shutil
 import signal
-import socket
-import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import pytest
 
-from tests.support.cluster import FOREVER, PATIENCE_S, alive, gate, until
-
-PARTS = ["nats", "gateway", "admission", "ranker", "placement", "broker", "agent"]
+from tests.support.cluster import FOREVER, PARTS, PATIENCE_S, alive, gate, until
 
 
 def test_stop_everything_and_start_again(start, tmp_path):
@@ -50,11 +45,12 @@ def test_stop_everything_and_start_again(start, tmp_path):
 
 def test_the_kill_command_that_up_prints_ends_the_jobs(start):
     cluster = start()
-    job_id = cluster.submit("echo $$; exec sleep 600")
+    job_id = cluster.submit("echo $$; exec sleep 600", retries=1)
     pid = int(cluster.printed(job_id, "\n"))
-    subprocess.run(re.search(r"kill [\d ]+", cluster.stop())[0], shell=True, check=True)
+    subprocess.run(re.search(r"kill -INT [\d ]+", cluster.stop())[0], shell=True, check=True)
     until(lambda: not alive(pid))
-    assert cluster.start().wait(job_id).reason == "it was stopped on its node"
+    job = cluster.start().wait(job_id)
+    assert (job.state, job.reason, len(job.attempts)) == ("cancelled", "cancelled on its node", 1)
     assert "No job is running" in cluster.stop()
 
 
@@ -186,45 +182,3 @@ def test_a_new_ledger_does_not_end_the_old_ones_jobs(start, tmp_path):
     assert (tmp_path / "finished").exists()
     new = cluster.run("echo new")
     assert (new.id, cluster.output(new.id)) == (old, "new\n")
-
-
-class TestUp:
-    def test_it_listens_on_loopback_only_and_keeps_its_secrets_private(self, cluster):
-        listening = [
-            connection.laddr.ip
-            for name in PARTS
-            for connection in psutil.Process(cluster.pid(name)).net_connections()
-            if connection.status == psutil.CONN_LISTEN
-        ]
-        assert listening == ["127.0.0.1", "127.0.0.1"]
-        assert len({cluster.pid(name) for name in PARTS}) == 7
-        for path in [
-            cluster.dir / "token",
-            cluster.dir / "run/nats.conf",
-            *(cluster.dir / "secrets").iterdir(),
-        ]:
-            assert stat.S_IMODE(path.stat().st_mode) == 0o600
-
-    def test_a_second_in_one_directory_is_refused(self, cluster):
-        result = cluster.cli("up", "--dir", cluster.dir, "--port", "0")
-        assert result.returncode == 1
-        assert "a cluster is already running" in result.stderr
-        assert cluster.run(["true"]).state == "succeeded"
-
-    def test_a_port_in_use_is_named(self, cluster, tmp_path):
-        with socket.create_server(("127.0.0.1", 0)) as taken:
-            result = cluster.cli("up", "--dir", tmp_path, "--port", taken.getsockname()[1])
-        assert "(Address already in use); choose another with --port" in result.stderr
-
-    @pytest.mark.parametrize(
-        ("setting", "says"),
-        [
-            ("nats.server=/no/where", "is not an executable file"),
-            ("agent.dir=/dev/null/x", "agent.dir: cannot use"),
-        ],
-    )
-    def test_a_part_that_cannot_start_stops_it_with_the_reason(self, cluster, tmp_path, setting, says):
-        result = cluster.cli("up", "--dir", tmp_path, "--port", "0", "--set", setting)
-        assert result.returncode == 1
-        assert says in result.stderr
-        assert not list(tmp_path.glob("run/*.pid"))

@@ -20,6 +20,7 @@ from hostler.client import Client
 
 REPO = Path(__file__).parents[2]
 HOSTLER = str(Path(sys.executable).with_name("hostler"))
+PARTS = ["nats", "gateway", "admission", "ranker", "placement", "broker", "agent"]
 PATIENCE_S = 60
 FOREVER = ["sleep", "600"]
 

@@ -1,7 +1,8 @@
 #!/bin/busybox sh
 # The init of the virtual machine in test_cgroup2_guest.py. The host's files are its root, read-only.
 /bin/busybox --install -s /bin
-for module in /modules/*; do insmod "$module"; done
+# Which module needs which differs between kernels, so go round more than once.
+for module in /modules/* /modules/* /modules/*; do insmod "$module" 2>/dev/null; done
 mkdir /host
 mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=262144 host /host
 mount -t proc proc /host/proc

@@ -54,6 +54,7 @@ def stack():
     finally:
         print(stack.compose("logs", "--tail", "15"))
         stack.compose("--profile", "loadgen", "down", "--volumes")
+        subprocess.run(["docker", "image", "rm", f"{stack.env['COMPOSE_PROJECT_NAME']}:local"])
 
 
 def test_each_part_has_a_healthy_container_and_only_the_gateway_is_published(stack):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from hostler.ledger.apply import Accepted
+from hostler.ledger.apply import FREE_REQUEUES, Accepted
 from hostler.ledger.validate import validate
 from hostler.proto import events as e
 from hostler.proto.job import Exit, Member, Stop
@@ -155,3 +155,39 @@ def test_late_and_repeated_decisions_break_nothing_and_every_job_ends(policy, st
         for job in list(world.state.placed):
             world.exit(job)
     assert all(job.state.finished for job in world.state.jobs.values())
+
+
+def test_a_second_cancel_can_send_another_signal(world):
+    job = world.submit()
+    world.schedule()
+    world.cancel(job, grace="5s")
+    world.cancel(job, signal="KILL")
+    assert world.state.jobs[job].attempts[0].stop == Stop("SIGKILL", 5)
+
+
+def test_force_frees_nothing_on_a_node_that_can_confirm_the_exit(world):
+    job = world.submit(gpus=1)
+    name = world.schedule()[job].node
+    world.cancel(job, force=True)
+    assert world.state_of(job) == "stopping"
+    world.write(e.NodeFellSilent(name))
+    world.cancel(job, force=True)
+    assert (world.state_of(job), world.state.nodes[name].books.owners) == ("cancelled", {})
+
+
+def test_a_nodes_faults_use_no_retry_but_are_bounded(world):
+    job = world.submit(retries=1)
+    while world.schedule():
+        world.exit(job, None, cause="node_fault")
+    assert (world.state_of(job), len(world.state.jobs[job].attempts)) == ("failed", FREE_REQUEUES + 2)
+
+
+def test_one_record_from_a_wrong_clock_does_not_stop_time(world):
+    world.now += 10**7
+    world.submit()
+    world.now -= 10**7
+    job = world.submit(gpus=1)
+    world.schedule()
+    world.now += 60
+    world.exit(job)
+    assert world.state.jobs[job].attained_gpu_s(world.now) == 60

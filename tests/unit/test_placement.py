@@ -1,5 +1,6 @@
 import pytest
 
+from hostler.proto import limits
 from hostler.proto.events import NodeFellSilent, NodeJoined
 from hostler.proto.messages import GpuUse
 from tests.support.world import World, node
@@ -87,6 +88,29 @@ def test_fifo_is_not_held_up_by_a_job_that_no_available_node_could_hold():
     assert world.place(gpus=1).node == "b"
     world.write(NodeJoined(node("a", gpus=4)))
     assert world.plan().waits.reasons[1].startswith("waiting for a larger node: gpus: no node has 8 GPUs")
+
+
+def test_fifo_is_not_held_up_by_a_job_that_needs_a_faulty_gpu():
+    world = World(node("a", gpus=8), policy="fifo")
+    world.uses["a7"] = GpuUse(fault="lost")
+    assert world.reason(gpus=8) == "waiting for 8 GPUs: a has 7 of 8 free and 1 faulty"
+    assert world.place(gpus=1).node == "a"
+
+
+def test_a_job_that_fits_starts_behind_any_number_that_do_not():
+    world = World(node("a", gpus=2))
+    world.place(gpus=1)
+    for mib in range(1, 151):
+        world.submit(gpus=2, memory=f"{mib}M")
+    assert world.plan().waits.others == "waiting for room, behind at least 100 jobs that are waiting too"
+    assert world.place(gpus=1).node == "a"
+
+
+def test_a_node_runs_no_more_jobs_than_its_report_can_hold(monkeypatch):
+    monkeypatch.setattr(limits, "JOBS_PER_NODE", 2)
+    world = World(node("a"))
+    world.place(), world.place()
+    assert world.reason() == "waiting for a job to end: a runs its limit of 2"
 
 
 def test_without_the_ranker_jobs_start_as_they_arrived():

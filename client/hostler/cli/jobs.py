@@ -120,6 +120,9 @@ def cancel(
     grace: Annotated[
         str | None, typer.Option(metavar="DURATION", help="The time until SIGKILL, if not the job's own.")
     ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="If its node is silent, give the job up unconfirmed.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Cancel jobs, whatever their state."""
@@ -127,7 +130,7 @@ def cancel(
     cancelled = []
     for job_id in job_ids:
         try:
-            cancelled.append(job := client.cancel(job_id, signal=signal, grace=grace))
+            cancelled.append(job := client.cancel(job_id, signal=signal, grace=grace, force=force))
         except ApiError as error:
             if error.status != 404:
                 raise

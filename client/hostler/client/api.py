@@ -84,9 +84,15 @@ class Client:
             job = self._decode(Job, self._transport.request("GET", f"/v1/jobs/{job_id:d}", retry_s, query)[0])
         return job
 
-    def cancel(self, job_id: int, *, signal: str | None = None, grace: str | None = None) -> Job:
-        """Returns at once. A running job is `stopping` until its processes are gone."""
-        return self._call(Job, "POST", f"/v1/jobs/{job_id:d}/cancel", body={"signal": signal, "grace": grace})
+    def cancel(
+        self, job_id: int, *, signal: str | None = None, grace: str | None = None, force: bool = False
+    ) -> Job:
+        """Returns at once. A running job is `stopping` until its processes are gone.
+
+        With `force`, a job on a silent node is given up without that confirmation.
+        """
+        body = {"signal": signal, "grace": grace, "force": force}
+        return self._call(Job, "POST", f"/v1/jobs/{job_id:d}/cancel", body=body)
 
     def logs(self, job_id: int, *, follow: bool = False, tail: int | None = None) -> Iterator[bytes]:
         """The output as it was written, in pieces that may end in the middle of a line or a character."""

@@ -66,16 +66,21 @@ class Cgroup(Struct, frozen=True):
                 Path(self.main, "cgroup.kill").write_text("1")
 
     def oom_kills(self) -> int:
-        if not self.memory:
-            return 0
-        try:
-            text = Path(
-                self.memory, "memory.events" if self.version == 2 else "memory.oom_control"
-            ).read_text()
-        except OSError:
-            return 0
-        match = re.search(r"^oom_kill (\d+)", text, re.MULTILINE)
-        return int(match[1]) if match else 0
+        """Those for want of RAM on the whole node count too."""
+        return self._counter("memory.events" if self.version == 2 else "memory.oom_control", "oom_kill ")
+
+    def reached_limit(self) -> bool:
+        if self.version == 2:
+            return self._counter("memory.events", "oom ") > 0
+        peak = max(self._counter(f"memory.{kind}max_usage_in_bytes") for kind in ("", "memsw."))
+        return peak >= 0.95 * self._counter("memory.limit_in_bytes")
+
+    def _counter(self, file: str, label: str = "") -> int:
+        with contextlib.suppress(OSError):
+            text = Path(self.memory, file).read_text() if self.memory else ""
+            if match := re.search(rf"^{label}(\d+)", text, re.MULTILINE):
+                return int(match[1])
+        return 0
 
     def remove(self) -> bool:
         """False while the kernel still counts a process in it."""

@@ -21,8 +21,7 @@ from msgspec import Struct
 
 from hostler.agent.cgroups import Cgroup
 from hostler.proto.files import is_locked, write_atomically
-from hostler.proto.job import Exit, Progress, Stop
-from hostler.proto.messages import Launch
+from hostler.proto.job import Exit, Launch, Progress, Stop
 
 T = TypeVar("T")
 

@@ -18,12 +18,19 @@ def ended(brief: Brief, returncode: int, cause: Cause | None) -> Exit:
     code = returncode if returncode >= 0 else 128 - returncode
     if cause == "out_of_memory":
         size = format_size(launch.memory_mib)
-        limit = f"the {size} that it asked for" if launch.memory_asked else f"was free of the node's {size}"
-        return Exit(cause, 128 + signal.SIGKILL, f"out of memory: it needed more than {limit}", time.time())
+        if brief.cgroup and brief.cgroup.memory and not brief.cgroup.reached_limit():
+            why = "the node ran out of RAM, and the kernel chose this job"
+        elif launch.memory_asked:
+            why = f"it needed more than the {size} that it asked for"
+        else:
+            why = f"it needed more than the node's {size}"
+        return Exit(cause, 128 + signal.SIGKILL, f"out of memory: {why}", time.time())
     if cause == "time_limit":
         reason = f"it reached its time limit of {format_duration(launch.time_limit_s or 0)}"
     elif cause == "stopped":
         reason = "it was stopped on its node"
+    elif cause == "cancelled":
+        reason = "cancelled on its node"
     elif returncode < 0:
         cause, reason = "signalled", f"killed by signal {-returncode} ({_signal_name(-returncode)})"
     else:
@@ -50,6 +57,10 @@ def not_executed(brief: Brief, program: str, error: OSError) -> Exit:
 
 def not_started(reason: str, code: int | None = None) -> Exit:
     return Exit("not_started", code, reason, time.time())
+
+
+def node_fault(why: object) -> Exit:
+    return Exit("node_fault", None, f"the node could not prepare it: {why}", time.time())
 
 
 def stopped_before_start() -> Exit:

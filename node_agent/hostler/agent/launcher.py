@@ -13,7 +13,7 @@ from hostler.agent import cores, environment
 from hostler.agent.cgroups import Cgroup
 from hostler.agent.directory import Brief, MemberDir
 from hostler.proto.files import try_lock
-from hostler.proto.messages import Launch
+from hostler.proto.job import Launch
 from hostler.proto.node import NodeInfo
 
 
@@ -23,6 +23,7 @@ class Launcher:
     slots: Sequence[cores.Core]
     cgroup: Cgroup | None
     checkpoint_root: Path
+    checkpoints_shared: bool
     emulator_dir: Path
     log_limit_mib: int
     on_exit: Callable[[], None]

@@ -1,10 +1,12 @@
 """The members on this node: started as ordered, adopted after a restart, kept until they are settled."""
 
 import contextlib
+import math
 import os
 import shutil
 import signal
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +16,15 @@ from hostler.agent import exits, output, tree
 from hostler.agent.directory import Brief, MemberDir, Status
 from hostler.agent.launcher import Launcher
 from hostler.proto.job import Exit, Stop
-from hostler.proto.messages import MemberReport, Order, Orders
+from hostler.proto.messages import EXPIRY_S, MemberReport, Order, Orders
 from hostler.proto.text import count
 
 log = structlog.get_logger()
 
 # Each exit comes with up to 4 KiB of output. The rest follow in the next report.
 _EXITS_PER_REPORT = 48
+# A node that cannot start jobs frees its room at once, and would draw the whole queue.
+_REST_AFTER_FAULT_S = 30.0
 
 
 @dataclass
@@ -44,7 +48,9 @@ class Members:
         self._root = root
         self._members: dict[str, _Member] = {}
         self._exiting: list[subprocess.Popen[bytes]] = []
-        self._ledger = ("", 0)
+        self._orders: Orders | None = None
+        self._ordered_at = 0.0
+        self._fault = ("", -math.inf)
         self.shim_pids: frozenset[int] = frozenset()
         root.mkdir(mode=0o700, exist_ok=True)
         for directory in unsettled(root):
@@ -61,30 +67,33 @@ class Members:
 
     @property
     def problem(self) -> str | None:
-        """Another ledger's jobs are not ours to end, and what they hold is in nobody's books."""
-        ledger = self._ledger[0]
-        foreign = sum(bool(ledger and m.brief and m.brief.ledger != ledger) for m in self._running())
-        return f"it still runs {count(foreign, 'job')} of another cluster" if foreign else None
+        if unbooked := self._unbooked():
+            whose = "that the ledger has given up" if self._is_ours(unbooked[0]) else "of another cluster"
+            return f"it still runs {count(len(unbooked), 'job')} {whose}"
+        reason, at = self._fault
+        return reason if time.monotonic() - at < _REST_AFTER_FAULT_S else None
 
     def obey(self, orders: Orders, launcher: Launcher) -> None:
-        if orders.ledger == self._ledger[0] and orders.seq < self._ledger[1]:
+        # Orders from further back are late ones, unless no others come: then the ledger was restored.
+        last = self._orders
+        recent = time.monotonic() - self._ordered_at < EXPIRY_S
+        if last and recent and orders.ledger == last.ledger and orders.seq < last.seq:
             return
-        self._ledger = (orders.ledger, orders.seq)
+        self._orders, self._ordered_at = orders, time.monotonic()
         ordered = {order.key for order in orders.members}
         for key, member in list(self._members.items()):
-            ours = member.brief is None or member.brief.ledger == orders.ledger
-            if key in ordered or not ours:
-                continue
-            if member.exit:
-                self._settle(member)
-            elif member.brief:
-                # Only a ledger that lost its newest records forgets a member that is running.
+            if key not in ordered and member.exit:
+                self._settle(member, launcher)
+            elif key not in ordered and member.brief and self._is_ours(member):
                 self._stop(member, member.brief.launch.stop)
+        # What an unbooked member holds looks free to placement, so nothing may start beside it.
+        may_launch = not self._unbooked()
         for order in orders.members:
-            if order.key not in self._members and (order.launched or order.launch or order.stop):
-                self._members[order.key] = self._begin(order, orders.ledger, launcher)
-            elif order.stop:
-                self._stop(self._members[order.key], order.stop)
+            if order.key in self._members:
+                if order.stop:
+                    self._stop(self._members[order.key], order.stop)
+            elif order.launched or order.stop or (order.launch and may_launch):
+                self._begin(order, orders.ledger, launcher)
 
     def refresh(self) -> None:
         for member in self._running():
@@ -94,15 +103,12 @@ class Members:
             exit = directory.read(Exit)
             member.status = directory.read(Status) or member.status
             if exit or (not alive and (exit := self._clear_up_after_shim(member))):
-                member.exit, member.last_lines = exit, output.last_lines(directory.path)
-                self._exiting += [member.shim] if member.shim else []
-                log.info("ended", member=directory.key, reason=exit.reason)
+                self._end(member, exit)
         self._exiting = [shim for shim in self._exiting if shim.poll() is None]
         self.shim_pids = frozenset(m.status.shim_pid for m in self._running() if m.status)
 
     def reports(self) -> dict[str, MemberReport]:
-        ledger = self._ledger[0]
-        ours = [m for m in self._members.values() if not (ledger and m.brief) or m.brief.ledger == ledger]
+        ours = [member for member in self._members.values() if self._is_ours(member)]
         shown = [m for m in ours if m.status and not m.exit] + [m for m in ours if m.exit][:_EXITS_PER_REPORT]
         return {
             member.directory.key: MemberReport(
@@ -118,17 +124,29 @@ class Members:
     def _running(self) -> list[_Member]:
         return [member for member in self._members.values() if member.exit is None]
 
-    def _begin(self, order: Order, ledger: str, launcher: Launcher) -> _Member:
+    def _is_ours(self, member: _Member) -> bool:
+        """Another ledger's jobs are not ours to end."""
+        return self._orders is None or member.brief is None or member.brief.ledger == self._orders.ledger
+
+    def _unbooked(self) -> list[_Member]:
+        """Running, but not in the orders: after a forced cancel, or under a restored or a new ledger."""
+        if self._orders is None:
+            return []
+        ordered = {order.key for order in self._orders.members}
+        return [member for member in self._running() if member.directory.key not in ordered]
+
+    def _begin(self, order: Order, ledger: str, launcher: Launcher) -> None:
         member = _Member(MemberDir(self._root / order.key))
+        self._members[order.key] = member
         if member.directory.path.exists():
             # It was settled once, and the ledger has since lost that. It must not run again.
             member.brief = member.directory.read(Brief)
         elif order.launched:
-            member.exit = exits.lost("its node has no record of it")
+            self._end(member, exits.lost("its node has no record of it"))
         elif order.stop:
-            member.exit = exits.stopped_before_start()
+            self._end(member, exits.stopped_before_start())
         elif order.launch is None or order.env is None:
-            member.exit = exits.not_started("its stored environment is gone")
+            self._end(member, exits.not_started("its stored environment is gone"))
         else:
             taken = {slot for other in self._running() if other.brief for slot in other.brief.slots}
             member.brief = launcher.brief(order.key, ledger, order.launch, taken)
@@ -136,8 +154,14 @@ class Members:
                 member.shim = launcher.start(member.directory, member.brief, order.env)
                 log.info("started", member=order.key, job=order.launch.job, cores=member.brief.cores)
             except OSError as error:
-                member.exit = exits.not_started(f"the node could not prepare it: {error}")
-        return member
+                self._end(member, exits.node_fault(error))
+
+    def _end(self, member: _Member, exit: Exit) -> None:
+        member.exit, member.last_lines = exit, output.last_lines(member.directory.path)
+        self._exiting += [member.shim] if member.shim else []
+        if exit.cause == "node_fault":
+            self._fault = (f"it could not start a job just now ({exit.reason})", time.monotonic())
+        log.info("ended", member=member.directory.key, reason=exit.reason)
 
     def _stop(self, member: _Member, stop: Stop) -> None:
         if member.exit or member.stop == stop:
@@ -164,19 +188,18 @@ class Members:
         said = ""
         with contextlib.suppress(OSError, IndexError):
             said = directory.shim_log.read_text(errors="replace").splitlines()[-1][:300]
-        exit = exits.lost(
-            f"its shim failed: {said}" if said else "its node restarted, or its shim was killed"
-        )
+        why = f"its shim failed: {said}" if said else "its node restarted, or its shim was killed"
+        exit = exits.lost(why) if directory.has_started else exits.node_fault(why)
         with contextlib.suppress(OSError):
             directory.write(exit)
         return exit
 
-    def _settle(self, member: _Member) -> None:
+    def _settle(self, member: _Member, launcher: Launcher) -> None:
         del self._members[member.directory.key]
         with contextlib.suppress(OSError):
             member.directory.settled.touch()
-        if member.brief and not any(
-            m.brief and m.brief.checkpoint_dir == member.brief.checkpoint_dir for m in self._running()
-        ):
+        in_use = {other.brief.checkpoint_dir for other in self._running() if other.brief}
+        # On shared storage, the next attempt may already be using it from another node.
+        if member.brief and member.brief.checkpoint_dir not in in_use and not launcher.checkpoints_shared:
             with contextlib.suppress(OSError):
                 Path(member.brief.checkpoint_dir).rmdir()  # only if the job left it empty

@@ -1,24 +1,20 @@
 """The agent's loop: obey the newest orders, look at the members, and report."""
 
 import asyncio
-import os
 import re
-import secrets
 import shutil
-import socket
 import time
 from pathlib import Path
 
 import psutil
 import structlog
 
-from hostler.agent import cgroups, cores, output, retention
+from hostler.agent import cgroups, cores, output, retention, setup
 from hostler.agent.gpus import GpuWatch
 from hostler.agent.launcher import Launcher
 from hostler.agent.members import Members
 from hostler.proto import subjects
 from hostler.proto.config import AgentConfig
-from hostler.proto.files import try_lock, write_atomically
 from hostler.proto.home import state_home
 from hostler.proto.messages import HEARTBEAT_S, LogChunk, Orders, ReadLog, Report
 from hostler.proto.node import NodeInfo
@@ -30,6 +26,7 @@ from hostler.runtime.process import Process
 log = structlog.get_logger()
 
 _LOOK_EVERY_S = 0.2
+_ACCEPTED_WITHIN_S = 5
 _PRUNE_EVERY_S = 60
 _LEAST_DISK_MIB = 32
 _MEMBER_KEY = re.compile(r"[0-9][0-9A-Za-z.-]{0,99}")
@@ -38,7 +35,7 @@ _MEMBER_KEY = re.compile(r"[0-9][0-9A-Za-z.-]{0,99}")
 async def serve(process: Process) -> None:
     config = process.config.agent
     home = Path(config.dir or state_home() / "agent").absolute()
-    agent_id = _claim(home)
+    agent_id = setup.claim(home)
     members = Members(home / "members")
     watch = GpuWatch(lambda: members.shim_pids)
     await watch.start(config, home / "emulated", agent_id)
@@ -47,11 +44,11 @@ async def serve(process: Process) -> None:
         raise UserError(f"agent.containment is {config.containment}, but there are {containment.note}")
     machine = cores.machine_cores()
     node = NodeInfo(
-        name=config.name or re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().split(".")[0])[:63] or "node",
+        name=setup.node_name(config, home, bool(members.reports()) or members.busy),
         agent_id=agent_id,
         # A trial on a small machine should be able to fill its emulated GPUs.
         cpus=config.cpus or max(len(machine), 2 * config.emulate_gpus),
-        memory_mib=int(config.memory) or _schedulable_mib(),
+        memory_mib=int(config.memory) or setup.schedulable_mib(),
         gpus=tuple(watch.gpus),
         containment=containment.name,
         driver=watch.driver_version,
@@ -64,7 +61,8 @@ async def serve(process: Process) -> None:
         node=node,
         slots=cores.slots_for(machine, node.cpus),
         cgroup=containment.parent,
-        checkpoint_root=Path(config.checkpoint_root or home / "checkpoints").absolute(),
+        checkpoint_root=setup.checkpoint_root(config, home),
+        checkpoints_shared=bool(config.checkpoint_root),
         emulator_dir=home / "emulated",
         log_limit_mib=int(config.log_limit),
         on_exit=bell.ring,
@@ -94,12 +92,12 @@ class Agent:
         self._notes = notes
         self._bell = bell
         self._orders: Orders | None = None
-        self._warned = False
 
     async def run(self) -> None:
         bus, name = self._process.bus, self._node.name
         await bus.listen(subjects.orders(name), Orders, self._on_orders)
         await bus.answer(subjects.read_log(name), ReadLog, self._read_log, queue=self._node.agent_id)
+        self._process.spawn(self._explain_rejection())
         reported = None
         beat_at = cpu_percent = 0.0
         while True:
@@ -110,8 +108,9 @@ class Agent:
             members = self._members.reports()
             if beat := time.monotonic() >= beat_at:
                 beat_at, cpu_percent = time.monotonic() + HEARTBEAT_S, psutil.cpu_percent()
-            if beat or members != reported:
-                reported = members
+            problem = self._members.problem or self._disk_problem()
+            if beat or (members, problem) != reported:
+                reported = (members, problem)
                 memory = psutil.virtual_memory()
                 report = Report(
                     node=self._node,
@@ -119,7 +118,7 @@ class Agent:
                     gpus=self._watch.uses(),
                     cpu_percent=cpu_percent,
                     memory_used_mib=(memory.total - memory.available) >> 20,
-                    problem=self._members.problem or self._disk_problem(),
+                    problem=problem,
                     notes=self._notes,
                 )
                 await bus.publish(subjects.report(name), report)
@@ -132,9 +131,15 @@ class Agent:
                 self._process.ready()
             self._orders = orders
             self._bell.ring()
-        elif not self._warned:
-            self._warned = True
-            log.error("another agent has this node's name; choose another with --name", name=self._node.name)
+
+    async def _explain_rejection(self) -> None:
+        await asyncio.sleep(_ACCEPTED_WITHIN_S)
+        if not self._process.is_ready:
+            log.warning(
+                "not accepted yet: either placement is not running, or another agent has this node's name. "
+                "A name is free once its node is silent and has no jobs; or choose another with --name",
+                name=self._node.name,
+            )
 
     async def _read_log(self, question: ReadLog) -> LogChunk | None:
         """None leaves the question to the agent that the name belongs to."""
@@ -150,25 +155,6 @@ class Agent:
         if shutil.disk_usage(self._home).free >> 20 < _LEAST_DISK_MIB:
             return f"the disk of {self._home} has under {format_size(_LEAST_DISK_MIB)} free"
         return None
-
-
-def _claim(home: Path) -> str:
-    """Locks the agent's directory until the process ends, and returns the identity kept in it."""
-    try:
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if try_lock(home / "lock") is None:
-            raise UserError(f"another agent is using {home}; give this one its own with --dir")
-        if not (home / "id").exists():
-            write_atomically(home / "id", secrets.token_hex(8).encode(), durable=True)
-        return (home / "id").read_text().strip()
-    except OSError as error:
-        raise UserError(f"agent.dir: cannot use {home}: {error.strerror}") from None
-
-
-def _schedulable_mib() -> int:
-    """The machine's RAM less 5%, and at most 8 GiB less, for the system and Hostler."""
-    total_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
-    return total_mib - min(total_mib // 20, 8192)
 
 
 async def _prune(root: Path, config: AgentConfig) -> None:

@@ -1,8 +1,9 @@
 """The parent of one member's processes: `python -m hostler.agent.shim DIRECTORY`.
 
 It needs neither the agent nor the bus. It keeps the output, reads progress, enforces the limits, and
-records the exit only when every descendant is dead. SIGTERM makes it stop the job. The job's
-environment comes on standard input, so that it is never kept on disk.
+records the exit only when every descendant is dead. SIGINT makes it cancel the job. SIGTERM, as at a
+shutdown, stops the job too but lets it be retried. The job's environment comes on standard input, so
+that it is never kept on the node's disk.
 """
 
 import contextlib
@@ -46,7 +47,7 @@ class Shim:
         self._wake = os.open(directory.wake, os.O_RDWR | os.O_NONBLOCK)
         self._output, self._job_output = os.pipe()
         os.set_blocking(self._output, False)
-        self._signalled = False
+        self._signalled: Cause | None = None
         for number in _STOP_SIGNALS:
             signal.signal(number, self._on_signal)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -67,7 +68,7 @@ class Shim:
             os.sched_setaffinity(0, self._brief.cores)
             self._directory.write(self._status, durable=True)
         except OSError as error:
-            return exits.not_started(f"the node could not prepare it: {error}")
+            return exits.node_fault(error)
         try:
             job = subprocess.Popen(
                 argv,
@@ -80,9 +81,11 @@ class Shim:
                 preexec_fn=self._confine,
             )
         except OSError as error:
+            if error.filename is None:  # the fork failed
+                return exits.node_fault(error)
             return exits.not_executed(self._brief, argv[0], error)
         except subprocess.SubprocessError:
-            return exits.not_started("the node could not move it into its cgroup")
+            return exits.node_fault("it cannot enter its cgroup")
         self._pid = job.pid
         self._watch()
         self._kill_all()
@@ -128,7 +131,7 @@ class Shim:
             if stop := self._directory.read(Stop):
                 self._begin_stop("stopped", stop)
             elif self._signalled:
-                self._begin_stop("stopped", Stop("SIGTERM", self._launch.stop.grace_s))
+                self._begin_stop(self._signalled, Stop("SIGTERM", self._launch.stop.grace_s))
             if now >= limit_at:
                 limit_at = math.inf
                 if self._stop is None:
@@ -205,8 +208,8 @@ class Shim:
                 self._directory.write(status)
                 self._status = status
 
-    def _on_signal(self, *_: object) -> None:
-        self._signalled = True
+    def _on_signal(self, number: int, _: object) -> None:
+        self._signalled = "cancelled" if number == signal.SIGINT else "stopped"
 
 
 def main() -> None:

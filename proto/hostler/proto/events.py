@@ -8,11 +8,7 @@ from hostler.proto.node import NodeInfo
 FORMAT = 1
 
 
-class _Event(Struct, frozen=True, tag=True):
-    pass
-
-
-class Submitted(_Event, frozen=True):
+class Submitted(Struct, frozen=True, tag="submitted"):
     """`digest` identifies the request that `key`, an idempotency key, was first used for."""
 
     spec: JobSpec
@@ -20,35 +16,38 @@ class Submitted(_Event, frozen=True):
     digest: str | None = None
 
 
-class CancelRequested(_Event, frozen=True):
+class CancelRequested(Struct, frozen=True, tag="cancel_requested"):
+    """With `force`, members on silent nodes are given up as lost."""
+
     job: int
     by: str
     stop: Stop
+    force: bool = False
 
 
-class Takeover(_Event, frozen=True):
+class Takeover(Struct, frozen=True, tag="takeover"):
     """A placement process leads from here on. Decisions of older epochs are ignored."""
 
     epoch: int
 
 
-class NodeJoined(_Event, frozen=True):
+class NodeJoined(Struct, frozen=True, tag="node_joined"):
     """A node is new, has changed, or is back from silence."""
 
     node: NodeInfo
 
 
-class NodeFellSilent(_Event, frozen=True):
+class NodeFellSilent(Struct, frozen=True, tag="node_fell_silent"):
     node: str
 
 
-class Started(_Event, frozen=True):
+class Started(Struct, frozen=True, tag="started"):
     job: int
     attempt: int
     members: tuple[Member, ...]
 
 
-class Launched(_Event, frozen=True):
+class Launched(Struct, frozen=True, tag="launched"):
     """The agent has started the member, so it must never be told to again."""
 
     job: int
@@ -58,13 +57,13 @@ class Launched(_Event, frozen=True):
     cores: tuple[int, ...]
 
 
-class Progressed(_Event, frozen=True):
+class Progressed(Struct, frozen=True, tag="progressed"):
     job: int
     attempt: int
     progress: Progress
 
 
-class Exited(_Event, frozen=True):
+class Exited(Struct, frozen=True, tag="exited"):
     """The agent has confirmed that nothing of the member is alive."""
 
     job: int

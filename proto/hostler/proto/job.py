@@ -92,7 +92,34 @@ class Stop(Struct, frozen=True):
     grace_s: float
 
 
-Cause = Literal["exited", "signalled", "out_of_memory", "time_limit", "stopped", "not_started", "lost"]
+class Launch(Struct, frozen=True, kw_only=True):
+    """All that an agent needs to start one member, but for the user's environment."""
+
+    job: int
+    attempt: int
+    command: str | tuple[str, ...]
+    workdir: str | None = None
+    gpus: tuple[str, ...] = ()
+    gpu_memory_mib: int = 0
+    cpus: int
+    memory_mib: int
+    memory_asked: bool
+    epochs: int | None = None
+    time_limit_s: float | None = None
+    stop: Stop
+
+
+Cause = Literal[
+    "exited",
+    "signalled",
+    "out_of_memory",
+    "time_limit",
+    "stopped",  # as ordered, or by the node's shutdown
+    "cancelled",  # by a person on the node
+    "not_started",  # through the job's own fault
+    "node_fault",  # not started, through the node's
+    "lost",
+]
 
 
 class Exit(Struct, frozen=True):

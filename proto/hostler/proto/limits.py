@@ -15,7 +15,10 @@ GRACE_S = 86400
 PAGE_JOBS = 1000
 POLL_S = 60
 TAIL_LINES = 10_000
-NODES = 10_000
+
+# With these, all offers fit one message, and so do a node's orders and its report.
+NODES = 4096
+JOBS_PER_NODE = 1000
 
 # nats-py closes its connection for good on a message near the server's 1 MiB.
 MESSAGE_BYTES = 512 * 1024

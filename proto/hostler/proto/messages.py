@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from hostler.proto.job import Exit, Progress, Stop
+from hostler.proto.job import Exit, Launch, Progress, Stop
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import Refusal
 
@@ -56,9 +56,9 @@ class Ranking(Struct, frozen=True, kw_only=True):
 
 
 class Offers(Struct, frozen=True):
-    """For each node and GPU, the MiB that its tenants may add up to, those already there included."""
+    """By node and GPU index, the MiB that its tenants may add up to, those already there included."""
 
-    capacity_mib: dict[str, dict[str, int]]
+    capacity_mib: dict[str, dict[int, int]]
 
 
 class Waits(Struct, frozen=True):
@@ -73,23 +73,6 @@ class Waits(Struct, frozen=True):
 
 
 # Placement and agents
-
-
-class Launch(Struct, frozen=True, kw_only=True):
-    """All that an agent needs to start one member, but for the user's environment."""
-
-    job: int
-    attempt: int
-    command: str | tuple[str, ...]
-    workdir: str | None = None
-    gpus: tuple[str, ...] = ()
-    gpu_memory_mib: int = 0
-    cpus: int
-    memory_mib: int
-    memory_asked: bool
-    epochs: int | None = None
-    time_limit_s: float | None = None
-    stop: Stop
 
 
 class Order(Struct, frozen=True, kw_only=True):

@@ -75,3 +75,6 @@ class JobRequest(JobOptions, total=False):
 class CancelRequest(TypedDict, total=False):
     signal: Annotated[str, Meta(title=_SIGNAL, description="What the job is sent. The default is SIGTERM.")]
     grace: Annotated[str, Meta(title=_DURATION, description="The time until SIGKILL, if not the job's own.")]
+    force: Annotated[
+        bool, Meta(title="true or false", description="Give the job up if its node is silent, unconfirmed.")
+    ]

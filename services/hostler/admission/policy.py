@@ -66,7 +66,7 @@ def cancel(state: State, user: str, job_id: int, document: object) -> CancelRequ
         fields.signal_name(request.get("signal", "SIGTERM")),
         fields.grace(request["grace"]) if "grace" in request else job.spec.grace_s,
     )
-    return None if job.state.finished else CancelRequested(job_id, user, stop)
+    return None if job.state.finished else CancelRequested(job_id, user, stop, request.get("force", False))
 
 
 def default_name(command: str | tuple[str, ...]) -> str:

@@ -1,6 +1,6 @@
 """Answers the gateway's requests, each once its record is in the ledger."""
 
-import hashlib
+import hmac
 import json
 
 import structlog
@@ -14,7 +14,7 @@ from hostler.bus.connection import BusError
 from hostler.ledger.apply import Accepted, Outcome, earlier_use
 from hostler.ledger.follower import Follower
 from hostler.proto import subjects
-from hostler.proto.config import Config
+from hostler.proto.config import Config, read_secret
 from hostler.proto.documents import read_json
 from hostler.proto.events import Submitted
 from hostler.proto.messages import Admitted, Cancel, NotAdmitted, Submit
@@ -44,6 +44,7 @@ class Desk:
         self.follower = follower
         self.writer = writer
         self.environments = environments
+        self._digest_key = read_secret(config.bus.password_file, "bus.password_file").encode()
 
     async def handle(self, request: Submit | Cancel) -> Admitted | NotAdmitted:
         outcome: Outcome
@@ -64,7 +65,9 @@ class Desk:
         document = read_json(request.body)
         digest = None
         if request.key is not None:
-            digest = hashlib.sha256(json.dumps([request.key, document], sort_keys=True).encode()).hexdigest()
+            # Keyed, since the ledger keeps it for good and the request may hold guessable secrets.
+            canonical = json.dumps([request.key, document], sort_keys=True).encode()
+            digest = hmac.new(self._digest_key, canonical, "sha256").hexdigest()[:32]
         # A repeat gets its first answer, even if the job would be refused by now.
         if earlier := earlier_use(self.follower.state, request.user, request.key, digest):
             return earlier

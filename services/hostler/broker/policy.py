@@ -15,7 +15,7 @@ def offer(state: State, reports: Mapping[str, Report], reserve_mib: int) -> Offe
     for name, report in reports.items():
         if node := state.nodes.get(name):
             offers[name] = {
-                gpu.uuid: max(
+                gpu.index: max(
                     0, gpu.lendable_mib(reserve_mib) - _unbooked_mib(use, node.books.lent_mib(gpu.uuid))
                 )
                 for gpu in node.info.gpus

@@ -73,7 +73,7 @@ class JobLog:
         while cursor is not None and (end is None or cursor < end):
             page = await self.wait_for_page(cursor, 30) if follow else await self._page(cursor, patient=False)
             if not follow:
-                end = end or (cursor if page.next == cursor else page.end)
+                end = cursor if page.next == cursor else end or page.end
             cursor = page.next
             if page.data:
                 yield page.data

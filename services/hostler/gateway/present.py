@@ -110,13 +110,14 @@ class Presenter:
             return job.story[-1].message
         attempt = job.live_attempt
         if attempt is None:
-            retry = f" (retry {len(job.attempts)} of {job.spec.retries})" if job.attempts else ""
+            retry = f" (retry {job.retries_used} of {job.spec.retries})" if job.retries_used else ""
             return self._wait_reason(job) + retry
         nodes = [self._state.nodes[member.booking.node] for member in attempt.members if not member.exit]
         where = ", ".join(node.info.name for node in nodes)
         for node in nodes:
             if node.silent_since is not None:
-                return f"last seen on {node.info.name}, but {self.condition(node)[1]}"
+                hint = "; a forced cancel gives it up" if job.cancelled_by else ""
+                return f"last seen on {node.info.name}, but {self.condition(node)[1]}{hint}"
         if attempt.stop:
             return (
                 f"sent {attempt.stop.signal} on {where}, with {format_duration(attempt.stop.grace_s)} to exit"

@@ -21,6 +21,9 @@ MOVES: dict[JobState, set[JobState]] = {
     JobState.STOPPING: {JobState.CANCELLED, JobState.SUCCEEDED, JobState.FAILED, JobState.PENDING},
 }
 
+# How often a job goes back to the queue, without using up a retry, when a node cannot start it.
+FREE_REQUEUES = 5
+
 
 class Accepted(NamedTuple):
     job: int
@@ -33,7 +36,7 @@ Outcome = Accepted | Refusal | None
 def apply(state: State, seq: int, record: e.Record) -> list[Outcome]:
     """One outcome for each event: what a request came to, and None for a decision."""
     state.seq = seq
-    state.now = max(state.now, record.at)
+    state.now = record.at  # not the greatest so far, or one writer's wrong clock would stop time for good
     outcomes: list[Outcome] = []
     for event in record.events:
         outcome = None
@@ -90,6 +93,10 @@ def _cancel(state: State, event: e.CancelRequested) -> Outcome:
         if first:
             how = f"{event.stop.signal}, then SIGKILL after {format_duration(event.stop.grace_s)}"
             job.story.append(Line(state.now, "stopping", f"{event.by} asked to cancel: {how}"))
+        for member in attempt.members if event.force else ():
+            name = member.booking.node
+            if member.exit is None and state.nodes[name].silent_since is not None:
+                _exit(state, member, Exit("lost", None, f"lost: {name} is silent", state.now))
     else:
         before = "between attempts" if job.attempts else "before it started"
         _finish(state, job, JobState.CANCELLED, f"cancelled by {event.by} {before}", state.now)
@@ -102,9 +109,11 @@ def _decide(
     event: e.NodeJoined | e.NodeFellSilent | e.Started | e.Launched | e.Progressed | e.Exited,
 ) -> None:
     match event:
-        case e.NodeJoined(node=info):
+        case e.NodeJoined(node=info) if state.may_join(info):
             node = state.nodes.setdefault(info.name, Node(info))
             node.info, node.silent_since, node.changed_seq = info, None, state.seq
+        case e.NodeJoined():
+            pass
         case e.NodeFellSilent(node=name):
             if name in state.nodes and state.nodes[name].silent_since is None:
                 state.nodes[name].silent_since = state.now
@@ -152,8 +161,10 @@ def _start(state: State, record_id: str, event: e.Started) -> None:
 
 
 def _stop(state: State, job: Job, attempt: Attempt, stop: Stop) -> None:
-    """A second stop can only bring the end nearer."""
-    if attempt.stop is None or stop.grace_s < attempt.stop.grace_s:
+    """A second stop may send another signal, but can only bring the end nearer."""
+    if attempt.stop is not None:
+        stop = Stop(stop.signal, min(stop.grace_s, attempt.stop.grace_s))
+    if stop != attempt.stop:
         attempt.stop = stop
         for member in attempt.members:
             state.nodes[member.booking.node].changed_seq = state.seq
@@ -185,14 +196,25 @@ def _settle(state: State, job: Job, outcome: Exit, at: float) -> None:
     if outcome.succeeded:
         _finish(state, job, JobState.SUCCEEDED, outcome.reason, at)
     elif job.cancelled_by is not None:
-        _finish(state, job, JobState.CANCELLED, f"cancelled by {job.cancelled_by}", at)
-    elif len(job.attempts) <= job.spec.retries:
-        retry = f"retry {len(job.attempts)} of {job.spec.retries} is queued"
-        job.story.append(Line(at, "retrying", f"attempt {len(job.attempts)}: {outcome.reason}; {retry}"))
-        _move(state, job, JobState.PENDING)
-        state.requeued_seq = state.seq
+        unconfirmed = f"; {outcome.reason}" if outcome.cause == "lost" else ""
+        _finish(state, job, JobState.CANCELLED, f"cancelled by {job.cancelled_by}{unconfirmed}", at)
+    elif outcome.cause == "cancelled":
+        _finish(state, job, JobState.CANCELLED, outcome.reason, at)
+    elif outcome.cause == "node_fault" and len(job.attempts) - job.retries_used <= FREE_REQUEUES:
+        _requeue(state, job, f"{outcome.reason}; it is queued again", at)
+    elif job.retries_used < job.spec.retries:
+        job.retries_used += 1
+        _requeue(
+            state, job, f"{outcome.reason}; retry {job.retries_used} of {job.spec.retries} is queued", at
+        )
     else:
         _finish(state, job, JobState.FAILED, outcome.reason, at)
+
+
+def _requeue(state: State, job: Job, reason: str, at: float) -> None:
+    job.story.append(Line(at, "requeued", f"attempt {len(job.attempts)}: {reason}"))
+    _move(state, job, JobState.PENDING)
+    state.requeued_seq = state.seq
 
 
 def _finish(state: State, job: Job, to: JobState, reason: str, at: float) -> None:
@@ -232,7 +254,7 @@ def _live_member(state: State, event: e.Launched | e.Exited) -> MemberState | No
 
 def _between(earliest: float, at: float, latest: float) -> float:
     """A node's clock may be wrong, but no member runs before it was booked or after it was reported."""
-    return min(max(earliest, at), latest)
+    return max(earliest, min(at, latest))
 
 
 def _describe(member: MemberState) -> str:

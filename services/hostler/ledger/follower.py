@@ -20,6 +20,7 @@ from hostler.runtime.process import Process
 log = structlog.get_logger()
 
 _CHECK_EVERY_S = 1.0
+_GAPS_UNTIL_MISSING = 5
 
 Listener = Callable[[Record, list[Outcome]], None]
 
@@ -66,13 +67,19 @@ class Follower:
         return holds()
 
     async def _follow(self) -> None:
+        missing = gaps = 0
         while True:
             self._gap = False
             try:
                 async with self.stream.reading(self.state.seq + 1, self._receive):
                     await self._until_delivery_fails()
             except BusError:
-                await asyncio.sleep(0.1)
+                pass
+            gaps = self._gap + (gaps if missing == self.state.seq + 1 else 0)
+            missing = self.state.seq + 1
+            if gaps == _GAPS_UNTIL_MISSING:
+                raise UserError(f"ledger record {missing} is missing; restore the ledger from a backup")
+            await asyncio.sleep(0.1)
 
     async def _until_delivery_fails(self) -> None:
         """nats-py's ordered consumer can skip messages, and is slow to notice a restarted server."""

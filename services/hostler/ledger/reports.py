@@ -24,7 +24,7 @@ class Reports:
         def hear(report: Report, subject: str) -> None:
             name = report.node.name
             has_room = name in reports._heard or len(reports._heard) < limits.NODES
-            if subject == subjects.report(name) and has_room and reports._speaks_for_its_node(report):
+            if subject == subjects.report(name) and has_room and state.may_join(report.node):
                 reports._heard[name] = (report, time.monotonic())
                 on_report(name)
 
@@ -39,7 +39,7 @@ class Reports:
             return None
         report, heard_at = self._heard[name]
         return (
-            report if time.monotonic() - heard_at < within_s and self._speaks_for_its_node(report) else None
+            report if time.monotonic() - heard_at < within_s and self._state.may_join(report.node) else None
         )
 
     def fresh(self, within_s: float = EXPIRY_S) -> dict[str, Report]:
@@ -52,8 +52,3 @@ class Reports:
             if report and (seen := report.members.get(member.key)) and seen.progress:
                 return seen.progress
         return next((attempt.progress for attempt in reversed(job.attempts) if attempt.progress), None)
-
-    def _speaks_for_its_node(self, report: Report) -> bool:
-        """A second agent cannot take a name until the first has fallen silent."""
-        node = self._state.nodes.get(report.node.name)
-        return node is None or node.silent_since is not None or node.info.agent_id == report.node.agent_id

@@ -18,6 +18,7 @@ class Queue(NamedTuple):
 class Books:
     """What is booked on one node. Placement tries its plans on a copy."""
 
+    members: int = 0
     cpus: int = 0
     memory_mib: int = 0
     owners: dict[str, int] = field(default_factory=dict)  # GPU: job
@@ -25,7 +26,7 @@ class Books:
 
     def copy(self) -> "Books":
         tenants = {uuid: dict(jobs) for uuid, jobs in self.tenants.items()}
-        return Books(self.cpus, self.memory_mib, dict(self.owners), tenants)
+        return Books(self.members, self.cpus, self.memory_mib, dict(self.owners), tenants)
 
     def is_free(self, uuid: str) -> bool:
         return uuid not in self.owners and uuid not in self.tenants
@@ -51,6 +52,7 @@ class Books:
         )
 
     def add(self, job: int, member: Member) -> None:
+        self.members += 1
         self.cpus += member.cpus
         self.memory_mib += member.memory_mib
         for uuid in member.gpus:
@@ -60,6 +62,7 @@ class Books:
                 self.owners[uuid] = job
 
     def remove(self, job: int, member: Member) -> None:
+        self.members -= 1
         self.cpus -= member.cpus
         self.memory_mib -= member.memory_mib
         for uuid in member.gpus:
@@ -122,6 +125,7 @@ class Job:
     submitted_at: float
     state: JobState = JobState.PENDING
     attempts: list[Attempt] = field(default_factory=list)
+    retries_used: int = 0
     cancelled_by: str | None = None
     finished_at: float | None = None
     story: list[Line] = field(default_factory=list)
@@ -172,3 +176,10 @@ class State:
     @property
     def pending(self) -> int:
         return sum(len(jobs) for jobs in self.waiting.values())
+
+    def may_join(self, info: NodeInfo) -> bool:
+        """Another agent can take a node's name only when that node is silent, and may be running nothing."""
+        node = self.nodes.get(info.name)
+        if node is None or node.info.agent_id == info.agent_id:
+            return True
+        return node.silent_since is not None and not node.members

@@ -17,7 +17,7 @@ def validate(state: State) -> None:
         assert job.state.finished == (job.finished_at is not None), job
         assert (job.state == JobState.STOPPING) == (live is not None and live.stop is not None), job
         assert job.cancelled_by is None or job.state not in (JobState.PENDING, JobState.RUNNING), job
-        assert len(job.attempts) <= job.spec.retries + 1, job
+        assert job.retries_used <= job.spec.retries, job
         for attempt in job.attempts:
             for member in attempt.members:
                 if member.exit is None:

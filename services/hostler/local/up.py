@@ -179,5 +179,5 @@ def _farewell(directory: ClusterDir, config: Config) -> str:
         f"Stopped, but {count(len(jobs), 'job')} still running on this machine: {ids}\n"
         "  The next `hostler up` takes them up again.\n"
         f"  To end them then:  hostler cancel {ids}\n"
-        f"  To end them now:   kill {pids}"
+        f"  To end them now:   kill -INT {pids}"
     )

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hostler.ledger.capacity import never_fits
 from hostler.ledger.state import Job, Queue, State
-from hostler.placement.fit import Fit, Miss, Room, fit
+from hostler.placement.fit import Fit, Miss, Peak, Room, fit
 from hostler.placement.reasons import no_room
 from hostler.proto.events import Started
 from hostler.proto.job import Member
@@ -16,7 +16,7 @@ from hostler.proto.messages import Offers, Ranking, Report, Waits
 
 # No more than the ranker sends of one queue, so that a pass never runs off the end of a ranking.
 MOST_STARTS = 128
-_MOST_REASONS = 500
+_MOST_REASONS = 100
 
 
 class Plan(NamedTuple):
@@ -25,7 +25,7 @@ class Plan(NamedTuple):
 
 
 class _Wait(NamedTuple):
-    """`in_line` is false for a job that no available node could hold. It keeps nobody waiting."""
+    """`in_line` is false for a job that only an absent node or a faulty GPU could hold."""
 
     reason: str
     in_line: bool
@@ -45,23 +45,29 @@ def allocate(
     starts: list[Started] = []
     reasons: dict[int, str] = {}
     full: set[Queue] = set()
+    peak = Peak.of(rooms.values())
+    strict = ranking is not None and ranking.strict
     for job in _in_order(state, ranking, full):
-        placed = _place(state, job, rooms, unavailable, reserve_mib)
-        if isinstance(placed, _Wait):
-            full.add(job.queue)
-            if ranking and ranking.strict and placed.in_line:
-                reasons[job.id] = placed.reason
-                behind = f"waiting behind job {job.id} ({ranking.policy}), which is {placed.reason}"
-                return Plan(starts, Waits(reasons, behind, job.id))
-            if len(reasons) < _MOST_REASONS:
-                reasons[job.id] = placed.reason
-        else:
+        hopeless = any(peak.rules_out(role.shape) for role in job.spec.roles)
+        placed = None if hopeless else _place(job, rooms)
+        if placed:
             for member in placed:
                 rooms[member.node].books.add(job.id, member)
             starts.append(Started(job.id, len(job.attempts) + 1, placed))
             if len(starts) == MOST_STARTS:
                 break
-    too_many = f"waiting for room, with {len(full):,} kinds of job ahead or beside it"
+            peak = Peak.of(rooms.values())
+            continue
+        full.add(job.queue)
+        if strict or len(reasons) < _MOST_REASONS:
+            wait = _explain(state, job, rooms, unavailable, reserve_mib)
+            blocks = strict and wait.in_line
+            if blocks or len(reasons) < _MOST_REASONS:
+                reasons[job.id] = wait.reason
+            if ranking and blocks:
+                behind = f"waiting behind job {job.id} ({ranking.policy}), which is {wait.reason}"
+                return Plan(starts, Waits(reasons, behind, job.id))
+    too_many = f"waiting for room, behind at least {_MOST_REASONS} jobs that are waiting too"
     return Plan(starts, Waits(reasons, too_many if len(full) > _MOST_REASONS else None))
 
 
@@ -102,22 +108,29 @@ def _in_order(state: State, ranking: Ranking | None, full: Container[Queue]) -> 
     yield from heapq.merge(*map(unranked, state.waiting), key=lambda job: job.id)
 
 
-def _place(
-    state: State, job: Job, rooms: Mapping[str, Room], unavailable: Mapping[str, str], reserve_mib: int
-) -> tuple[Member, ...] | _Wait:
-    if not state.nodes:
-        return _Wait("waiting for a node: 0 have joined the cluster", in_line=False)
+def _place(job: Job, rooms: Mapping[str, Room]) -> tuple[Member, ...] | None:
     members: dict[str, Member] = {}
     for index, role in enumerate(job.spec.roles):
-        shape = role.shape
-        tried = [fit(shape, room) for name, room in rooms.items() if name not in members]
+        tried = (fit(role.shape, room) for name, room in rooms.items() if name not in members)
         best = heapq.nsmallest(role.count, (f for f in tried if isinstance(f, Fit)), key=lambda f: f.cost)
         if len(best) < role.count:
-            if refusal := never_fits(shape, (node.info for node in state.nodes.values()), reserve_mib):
-                return _Wait(f"waiting for a larger node: {refusal.detail}", in_line=False)
-            able = {name for name, n in state.nodes.items() if not never_fits(shape, [n.info], reserve_mib)}
-            misses = [miss for miss in tried if isinstance(miss, Miss) and miss.room.info.name in able]
-            absent = {name: why for name, why in unavailable.items() if name in able}
-            return _Wait(no_room(shape, misses, absent), in_line=bool(misses))
+            return None
         members |= {chosen.member.node: replace(chosen.member, role=index) for chosen in best}
     return tuple(members.values())
+
+
+def _explain(
+    state: State, job: Job, rooms: Mapping[str, Room], unavailable: Mapping[str, str], reserve_mib: int
+) -> _Wait:
+    if not state.nodes:
+        return _Wait("waiting for a node: 0 have joined the cluster", in_line=False)
+    shape = job.spec.roles[0].shape
+    able = [name for name, node in state.nodes.items() if not never_fits(shape, [node.info], reserve_mib)]
+    if not able and (refusal := never_fits(shape, (n.info for n in state.nodes.values()), reserve_mib)):
+        return _Wait(f"waiting for a larger node: {refusal.detail}", in_line=False)
+    tried = (fit(shape, rooms[name]) for name in sorted(able) if name in rooms)
+    misses = [miss for miss in tried if isinstance(miss, Miss)]
+    absent = {name: unavailable[name] for name in able if name in unavailable}
+    healthy = (replace(miss.room.info, gpus=tuple(miss.room.gpus)) for miss in misses)
+    in_line = any(not never_fits(shape, [info], reserve_mib) for info in healthy)
+    return _Wait(no_room(shape, misses, absent), in_line)

@@ -1,13 +1,14 @@
 """How well one member fits one node, or what it lacks there."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 from hostler.ledger.state import Books
 from hostler.placement.topology import closest, spread
+from hostler.proto import limits
 from hostler.proto.job import Member, Shape
 from hostler.proto.node import Gpu, NodeInfo
 
@@ -19,7 +20,7 @@ class Room:
     info: NodeInfo
     books: Books
     gpus: list[Gpu]
-    offers: Mapping[str, int] | None
+    offers: Mapping[int, int] | None
     reserve_mib: int
 
     @property
@@ -31,8 +32,30 @@ class Room:
         if gpu.uuid in self.books.owners:
             return 0
         if self.offers is not None:
-            return max(0, self.offers.get(gpu.uuid, 0) - self.books.lent_mib(gpu.uuid))
+            return max(0, self.offers.get(gpu.index, 0) - self.books.lent_mib(gpu.uuid))
         return gpu.lendable_mib(self.reserve_mib) if self.books.is_free(gpu.uuid) else 0
+
+
+class Peak(NamedTuple):
+    """The most of each thing that any node has free. It spares a full cluster a search for every queue."""
+
+    gpus: int
+    gpu_memory_mib: int
+    cpus: int
+    memory_mib: int
+
+    @classmethod
+    def of(cls, rooms: Collection[Room]) -> "Peak":
+        return cls(
+            max((len(room.free_gpus) for room in rooms), default=0),
+            max((room.spare_mib(gpu) for room in rooms for gpu in room.gpus), default=0),
+            max((room.info.cpus - room.books.cpus for room in rooms), default=0),
+            max((room.info.memory_mib - room.books.memory_mib for room in rooms), default=0),
+        )
+
+    def rules_out(self, shape: Shape) -> bool:
+        needs = (shape.gpus, shape.gpu_memory_mib, shape.least_cpus, shape.memory_mib)
+        return any(need > most for need, most in zip(needs, self, strict=True))
 
 
 class Lack(IntEnum):
@@ -40,6 +63,7 @@ class Lack(IntEnum):
     GPU_MEMORY = 2
     CPUS = 3
     MEMORY = 4
+    PLACE = 5
 
 
 class Miss(NamedTuple):
@@ -58,7 +82,7 @@ class Fit(NamedTuple):
 def fit(shape: Shape, room: Room) -> Fit | Miss:
     info, books = room.info, room.books
     free = room.free_gpus
-    opens_node = not books.cpus
+    opens_node = not books.members
     gpus: list[Gpu] = []
     cost: tuple[int, ...]
     if shape.gpus:
@@ -89,6 +113,8 @@ def fit(shape: Shape, room: Room) -> Fit | Miss:
         return Miss(room, Lack.CPUS, max(0, free_cpus))
     if free_mib < shape.memory_mib:
         return Miss(room, Lack.MEMORY, max(0, free_mib))
+    if books.members >= limits.JOBS_PER_NODE:
+        return Miss(room, Lack.PLACE, 0)
     member = Member(
         node=info.name,
         gpus=tuple(gpu.uuid for gpu in gpus),

@@ -1,8 +1,8 @@
 """What the ledger says that a node should be running."""
 
 from hostler.ledger.state import Job, MemberState, Node, State
-from hostler.proto.job import Stop
-from hostler.proto.messages import Launch, Order
+from hostler.proto.job import Launch, Stop
+from hostler.proto.messages import Order
 
 
 def order(state: State, node: Node, member: MemberState) -> Order:

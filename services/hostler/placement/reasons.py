@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from hostler.placement.fit import Lack, Miss
+from hostler.proto import limits
 from hostler.proto.job import Shape
 from hostler.proto.text import count
 from hostler.proto.units import format_size
@@ -42,3 +43,5 @@ def _describe(shape: Shape, miss: Miss) -> str:
         case Lack.MEMORY:
             free = f"{format_size(miss.free)} of {format_size(info.memory_mib)} free"
             return f"{format_size(shape.memory_mib)} of RAM: {info.name} has {free}"
+        case Lack.PLACE:
+            return f"a job to end: {info.name} runs its limit of {limits.JOBS_PER_NODE:,}"

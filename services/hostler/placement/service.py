@@ -18,7 +18,7 @@ from hostler.placement.orders import order
 from hostler.proto import limits, subjects
 from hostler.proto.codec import encode
 from hostler.proto.events import Decision, Exited, NodeFellSilent
-from hostler.proto.messages import HEARTBEAT_S, Offers, Orders, Ranking, Report
+from hostler.proto.messages import HEARTBEAT_S, Offers, Orders, Ranking, Report, Waits
 from hostler.runtime.pacing import Advice, Bell
 from hostler.runtime.process import Process
 
@@ -57,6 +57,8 @@ class Placement:
         self._ordered_seq = 0
         self._listening_since = 0.0
         self._requeued = (0, 0.0)
+        self._planned_on: object = None
+        self._waits = Waits({})
         follower.listeners.append(self._bell.ring)
 
     async def listen(self) -> None:
@@ -134,10 +136,15 @@ class Placement:
     async def _start_jobs(self) -> None:
         reports = self._reports.fresh(_RESPONSIVE_S)
         ranking, offers = self._ranking.current, self._offers.current
-        plan = allocate(self._state, reports, ranking, offers, self._config.broker.reserve)
-        if plan.starts:
-            await self._commit(list(plan.starts))
-        await self._bus.publish(subjects.WAITS, plan.waits)
+        # Most reports are heartbeats that change nothing which a pass depends on.
+        health = {name: (r.problem, [use.fault for use in r.gpus.values()]) for name, r in reports.items()}
+        inputs = (self._state.seq, health, ranking and (ranking.strict, list(ranking.waiting)), offers)
+        if inputs != self._planned_on:
+            plan = allocate(self._state, reports, ranking, offers, self._config.broker.reserve)
+            if plan.starts:
+                await self._commit(list(plan.starts))
+            self._planned_on, self._waits = inputs, plan.waits
+        await self._bus.publish(subjects.WAITS, self._waits)
 
     async def _commit(self, decisions: list[Decision]) -> None:
         await self._leadership.commit(decisions)

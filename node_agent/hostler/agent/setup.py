@@ -1,0 +1,54 @@
+"""What the agent settles once, as it starts: who it is, and what it offers."""
+
+import os
+import re
+import secrets
+import socket
+import tempfile
+from pathlib import Path
+
+from hostler.proto.config import AgentConfig
+from hostler.proto.files import try_lock, write_atomically
+from hostler.proto.problems import UserError
+
+
+def claim(home: Path) -> str:
+    """Locks the agent's directory until the process ends, and returns the identity kept in it."""
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if try_lock(home / "lock") is None:
+            raise UserError(f"another agent is using {home}; give this one its own with --dir")
+        if not (home / "id").exists():
+            write_atomically(home / "id", secrets.token_hex(8).encode(), durable=True)
+        return (home / "id").read_text().strip()
+    except OSError as error:
+        raise UserError(f"agent.dir: cannot use {home}: {error.strerror}") from None
+
+
+def schedulable_mib() -> int:
+    """The machine's RAM less 5%, and at most 8 GiB less, for the system and Hostler."""
+    total_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+    return total_mib - min(total_mib // 20, 8192)
+
+
+def node_name(config: AgentConfig, home: Path, has_jobs: bool) -> str:
+    """It is kept, because the ledger knows a node's jobs by it and a host's name can change."""
+    kept = (home / "name").read_text().strip() if (home / "name").exists() else ""
+    host = re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().split(".")[0])[:63]
+    name = config.name or kept or host or "node"
+    if name != kept:
+        if kept and has_jobs:
+            raise UserError(f"this node has jobs as {kept!r}, so it cannot become {name!r} until they end")
+        write_atomically(home / "name", name.encode(), durable=True)
+    return name
+
+
+def checkpoint_root(config: AgentConfig, home: Path) -> Path:
+    root = Path(config.checkpoint_root or home / "checkpoints").absolute()
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        if config.checkpoint_root:
+            tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        raise UserError(f"agent.checkpoint_root: cannot write in {root}: {error.strerror}") from None
+    return root
