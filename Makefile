@@ -15,7 +15,7 @@ install: $(VENV)/.installed
 
 # For examples/train.py, and the checks that run it.
 torch: install
-	$(PIP) torch
+	$(PIP) torch numpy
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 """The command line, as a process, finding the cluster by itself."""
 
 import json
+import os
+import pty
 import signal
 import subprocess
 import sys
@@ -120,6 +122,43 @@ def test_tables_show_progress_reasons_and_emulated_gpus(cluster):
     ] == [second]
 
 
+def test_watching_a_small_terminal_shows_what_runs_above_the_history(cluster):
+    running = cluster.submit("echo Epoch 3/10; sleep 600", gpus=4, name="a-long-name-for-a-narrow-terminal")
+    for _ in range(12):
+        cluster.client.cancel(cluster.submit(["true"], gpus=1))
+    cluster.waiting(cluster.submit(["true"], gpus=1))
+    cluster.job_when(running, lambda job: job.progress)
+    ours, theirs = pty.openpty()
+    env = cluster.env | {"TERM": "xterm", "COLUMNS": "80", "LINES": "8"}
+    with subprocess.Popen([cluster.hostler, "jobs", "--watch"], env=env, stdout=theirs) as watch:
+        os.close(theirs)
+        screen = b""
+        try:
+            while b"cancelled" not in screen:
+                screen += os.read(ours, 65536)
+        finally:
+            watch.kill()
+            os.close(ours)
+    assert b"3/10  20%" in screen
+    assert b"waiting for 1 GPU: a has 0 of 4 free" in screen
+
+
+def test_a_slurm_script_draws_warnings(cluster, tmp_path):
+    (tmp_path / "job.sbatch").write_text("#!/bin/bash\n#SBATCH --gres=gpu:2\ntrue\n")
+    assert (
+        "the #SBATCH lines of job.sbatch are not read"
+        in cluster.cli("run", "bash", "job.sbatch", cwd=tmp_path).stderr
+    )
+    assert "write ./job.sbatch or bash job.sbatch" in cluster.cli("run", "job.sbatch", cwd=tmp_path).stderr
+
+
+def test_a_name_beyond_the_terminals_encoding_is_still_shown(cluster):
+    env = cluster.env | {"PYTHONIOENCODING": "ascii"}
+    job = json.loads(cluster.cli("submit", "--name", "模型", "--json", "true", env=env).stdout)
+    assert job["name"] == "模型"
+    assert "\\u6a21\\u578b" in cluster.cli("show", job["id"], env=env).stdout
+
+
 def test_show_does_not_obey_a_jobs_escape_codes(cluster):
     job = cluster.run(["sh", "-c", "printf '\\033[2J\\033cbell\\007\\n'; exit 1", "\x1b]0;title\x07"])
     shown = cluster.cli("show", job.id).stdout
@@ -133,6 +172,8 @@ def test_show_does_not_obey_a_jobs_escape_codes(cluster):
         (["submit", "--memory", "16", "true"], 1, "memory: 16 has no unit"),
         (["run", "--cpus", "73", "true"], 125, "the most that fits is 72 cores"),
         (["submit", "missing.yaml"], 1, "cannot read missing.yaml"),
+        (["submit", "a.yaml", "b.yaml"], 1, "give one job file"),
+        (["submit", "--shell", "echo", "a b"], 1, "put it in quotes"),
         (["submit"], 1, "name a command"),
         (["submit", "-e", "NOT_SET_HERE", "true"], 1, "'NOT_SET_HERE' is not set here"),
         (["logs", "999999"], 1, "there is no job 999999"),

@@ -12,7 +12,7 @@ PRINT_ENV = python("import json, os; print(json.dumps(dict(os.environ)))")
 
 
 def test_a_job_runs_and_its_output_is_kept(cluster, tmp_path):
-    job = cluster.run("pwd; echo $GREETING >&2", workdir=str(tmp_path), env={"GREETING": "hello"})
+    job = cluster.run("pwd; echo $GREETING >&2", workdir=tmp_path, env={"GREETING": "hello"})
     assert (job.state, job.exit_code, len(job.attempts)) == ("succeeded", 0, 1)
     assert cluster.output(job.id) == f"{tmp_path}\nhello\n"
     assert job.submitted_at <= job.started_at <= job.finished_at

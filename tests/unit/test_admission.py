@@ -85,6 +85,7 @@ def test_refusals(world, fields, field, detail):
 def test_a_refusal_does_not_repeat_a_secret(world):
     with pytest.raises(RefusedError) as raised:
         world.admit(env={"KEY": "hunter2", "N": 1})
+    assert "the value of 'N' is not text" in raised.value.refusal.detail
     assert "hunter2" not in raised.value.refusal.detail
 
 

@@ -59,7 +59,8 @@ def test_what_is_not_progress(text):
 def test_the_declared_total_fills_in_for_a_missing_one():
     assert progress_of("epoch 3 loss 0.1", epochs=20) == (3, 20, 0.1)
     assert progress_of("Epoch 0\nEpoch 1\n", epochs=4) == (1, 4, 0.25)
-    assert progress_of("Epoch 3/10", epochs=20) == (3, 10, 0.2)
+    assert progress_of("Epoch 3/10\nrestoring epoch 1", epochs=20) == (3, 10, 0.2)
+    assert progress_of("epoch 3\nbest epoch 1", epochs=20) == (3, 20, 0.1)
 
 
 def test_the_rate_counts_from_the_first_epoch_seen_and_anew_after_going_back():

@@ -125,14 +125,16 @@ def _welcome(client: Client, home: ClusterDir) -> str:
     for node in nodes:
         gpus = ", ".join(f"{n} x {model}" for model, n in Counter(gpu.model for gpu in node.gpus).items())
         has = f"{gpus or 'no GPUs'}, {count(node.cpus, 'core')}, {format_size(node.memory_mib)} of RAM"
-        lines += [f"  node   {node.name}: {has}", *(f"         {note}" for note in node.notes)]
+        notes = [f"{node.state}: {node.reason}"] if node.reason else node.notes
+        lines += [f"  node   {node.name}: {has}", *(f"         {note}" for note in notes)]
+    has_gpus = any(node.gpus for node in nodes if node.state == "ready")
     lines.append("\nIn another terminal:")
     activate = Path(sys.prefix, "bin/activate")
     if activate.exists() and shutil.which("hostler") != str(activate.with_name("hostler")):
         lines.append(f"  source {shlex.quote(str(activate))}")
     if os.environ.get("HOSTLER_DIR"):
         lines.append(f"  export HOSTLER_DIR={shlex.quote(str(home.path))}")
-    gpu = "--gpus 1 -- printenv CUDA_VISIBLE_DEVICES" if any(node.gpus for node in nodes) else "-- echo hello"
+    gpu = "--gpus 1 -- printenv CUDA_VISIBLE_DEVICES" if has_gpus else "-- echo hello"
     lines += [
         f"  hostler run {gpu}",
         "  hostler jobs",

@@ -1,8 +1,10 @@
 """Makes one request out of a job file, flags and the caller's surroundings."""
 
+import contextlib
 import os
+import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +14,22 @@ from hostler.proto.problems import RefusedError, UserError
 from hostler.proto.text import quoted
 
 _SUFFIXES = (".yaml", ".yml", ".json")
+_SCRIPT_HEAD_BYTES = 8192
 
 
 def build(
     words: Sequence[str], file: Path | None, shell: bool, variables: Sequence[str], flags: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Flags win over the file. Admission checks the result, so no rule about fields is repeated here."""
-    if file is None and len(words) == 1 and not shell and names_a_file(words[0]):
+    if file is None and words and not shell and names_a_file(words[0]):
+        if len(words) > 1:
+            raise UserError(f"give one job file; to replace its command, use --file {words[0]} -- COMMAND")
         file, words = Path(words[0]), []
     request = {} if file is None else _read(file)
+    if shell and len(words) > 1:
+        raise UserError("--shell takes the whole line as one argument, so put it in quotes")
     if words:
-        request["command"] = " ".join(words) if shell else list(words)
+        request["command"] = words[0] if shell else list(words)
     elif file is None:
         raise UserError("name a command, as in `-- python train.py`, or a job file")
     request.setdefault("command", None)
@@ -38,6 +45,21 @@ def build(
         path = {"PATH": os.environ["PATH"]} if "PATH" in os.environ else {}
         request["env"] = path | env | dict(map(_variable, variables))
     return request
+
+
+def warnings(request: Mapping[str, Any]) -> Iterator[str]:
+    """Habits from Slurm that would otherwise go wrong quietly, or only once the job's turn comes."""
+    words, workdir = request["command"], request["workdir"]
+    if not (isinstance(words, list) and words and isinstance(workdir, str)):
+        return
+    for position, word in enumerate(map(str, words[:2])):
+        path = os.path.join(workdir, word)
+        if os.path.isfile(path):
+            if position == 0 and "/" not in word and not shutil.which(word):
+                yield f"{word} is a file here but not on PATH; write ./{word} or bash {word}"
+            with contextlib.suppress(OSError), open(path, "rb") as script:
+                if b"\n#SBATCH" in b"\n" + script.read(_SCRIPT_HEAD_BYTES):
+                    yield f"the #SBATCH lines of {word} are not read; give them as flags, such as --gpus"
 
 
 def names_a_file(word: str) -> bool:

@@ -11,8 +11,8 @@ from hostler.client import ApiError, Client, Job, JobState
 from hostler.proto.problems import UserError
 from hostler.proto.units import parse_duration
 
-JobId = Annotated[int, typer.Argument(metavar="ID", show_default=False)]
-JobIds = Annotated[list[int], typer.Argument(metavar="ID...", show_default=False)]
+JobId = Annotated[int, typer.Argument(metavar="ID", show_default=False, help="The job.")]
+JobIds = Annotated[list[int], typer.Argument(metavar="ID", show_default=False, help="One or more jobs.")]
 
 TIMED_OUT = 124
 
@@ -48,19 +48,27 @@ def jobs(
     if watch:
         from rich.live import Live
 
-        with Live(console=(console := terminal.console()), auto_refresh=False) as live:
+        console = terminal.console()
+        with Live(console=console, auto_refresh=False, screen=console.is_terminal) as live:
             while True:
-                live.update(tables.jobs(fetch(max(1, min(limit, console.height - 3)))[0]), refresh=True)
+                # The bottom may be cut off, so that is where the oldest and the finished jobs go.
+                shown = sorted(fetch(limit)[0], key=lambda job: (_interest(job), -job.id))
+                live.update(tables.jobs(shown, console.width), refresh=True)
                 time.sleep(1)
     listed, more = fetch(None if every else limit)
     if as_json:
         print_json({"jobs": listed})
     elif listed:
-        terminal.show(tables.jobs(listed))
+        listed.sort(key=lambda job: not job.state.finished)  # what is live goes next to the prompt
+        terminal.show(tables.jobs(listed, terminal.console().width))
     else:
         say("No job matches." if state or user else "No jobs yet. Try: hostler run -- echo hello")
     if more:
         say(f"There are more than these {limit}; see --all.")
+
+
+def _interest(job: Job) -> int:
+    return next(place for place, states in enumerate(_BY_INTEREST) if job.state in states.split(","))
 
 
 def show(job_id: JobId, as_json: JsonFlag = False) -> None:
@@ -83,9 +91,12 @@ def logs(
     """Print a job's output."""
     client = Client()
     if follow:
-        attend.follow(client, job_id, tail)
+        job = attend.follow(client, job_id, tail)
     else:
         terminal.write_output(client.logs(job_id, tail=tail))
+        job = client.job(job_id)
+    if job.state == JobState.FAILED:
+        attend.say_ending(job, with_last_lines=False)
 
 
 def wait(

@@ -1,5 +1,6 @@
 """The command table, and how errors reach the terminal."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -52,6 +53,8 @@ app.add_typer(_loadgen, name="loadgen")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may be beyond the terminal's encoding
     try:
         app(prog_name="hostler")
     except (HostlerError, UserError) as error:

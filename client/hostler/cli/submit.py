@@ -21,6 +21,7 @@ _METAVARS = {
     "cpus": "N|auto",
     "workdir": "DIR",
 }
+_COMMAND_HELP = "A command and its arguments, after all the flags; or a YAML or JSON job file."
 _OTHER_HELP = {"workdir": "Where the command runs. The default is the current directory."}
 
 
@@ -54,7 +55,7 @@ def _takes_a_job(command: Callable[..., None]) -> Callable[..., None]:
             "command",
             list[str] | None,
             None,
-            typer.Argument(metavar="-- COMMAND... | FILE", show_default=False),
+            typer.Argument(metavar="COMMAND", show_default=False, help=_COMMAND_HELP),
         ),
         parameter(
             "file", Path | None, None, typer.Option(help="A job file, YAML or JSON; - is standard input.")
@@ -82,7 +83,10 @@ def _takes_a_job(command: Callable[..., None]) -> Callable[..., None]:
     def wrapper(**given: Any) -> None:
         words, file, shell, env = (given.pop(name) for name in ("command", "file", "shell", "env"))
         flags = {name: given.pop(name) for name in fields}
-        command(jobfile.build(words or [], file, shell, env or [], flags), **given)
+        request = jobfile.build(words or [], file, shell, env or [], flags)
+        for warning in jobfile.warnings(request):
+            say(f"hostler: warning: {warning}")
+        command(request, **given)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}

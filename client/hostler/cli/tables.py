@@ -11,6 +11,7 @@ from hostler.proto.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+    from rich.text import Text
 
 _COLOURS = {
     "pending": "yellow",
@@ -23,23 +24,27 @@ _COLOURS = {
     "unavailable": "yellow",
     "silent": "red",
 }
-_NAME_WIDTH = 28
 
 
-def jobs(listed: Sequence[Job]) -> "RenderableType":
+def jobs(listed: Sequence[Job], width: int) -> "RenderableType":
+    """A reason that does not fit beside its job goes below it, which a table's column cannot do."""
+    from rich.text import Text
+
     rows = [
-        (
-            job.id,
-            job.name if len(job.name) <= _NAME_WIDTH else f"{job.name[: _NAME_WIDTH - 3]}...",
-            _state(job.state),
-            _gpus(job),
-            _progress(job),
-            _run_time(job),
-            job.reason,
-        )
-        for job in listed
+        [cell(heading, "bold") for heading in ("ID", "NAME", "STATE", "GPUS", "PROGRESS", "TIME", "REASON")]
     ]
-    return table(["ID", "NAME", "STATE", "GPUS", "PROGRESS", "TIME", "REASON"], rows, wrapping=(1, -1))
+    for each in listed:
+        name = each.name if len(each.name) <= width // 4 else f"{each.name[: width // 4 - 3]}..."
+        facts = map(cell, (_gpus(each), _progress(each), _run_time(each), each.reason))
+        rows.append([cell(each.id), cell(name), _state(each.state), *facts])
+    widths = [max(row[column].cell_len for row in rows) + 2 for column in range(6)]
+    lines = []
+    for *facts_of_row, reason in rows:
+        for text, column_width in zip(facts_of_row, widths, strict=True):
+            text.pad_right(column_width - text.cell_len)
+        beside = sum(widths) + reason.cell_len <= width
+        lines.append(Text.assemble(*facts_of_row, "" if beside else "\n" + " " * widths[0], reason))
+    return Text("\n").join(lines)
 
 
 def job(shown: Job, events: Sequence[JobEvent]) -> list["RenderableType"]:
@@ -74,7 +79,7 @@ def job(shown: Job, events: Sequence[JobEvent]) -> list["RenderableType"]:
         table(["", "", ""], story),
     ]
     if shown.last_lines:
-        parts += [cell("\nLast lines", "bold"), cell("\n".join(shown.last_lines))]
+        parts += [cell("\nLast lines", "bold"), "\n".join(shown.last_lines)]
     return parts
 
 
@@ -121,7 +126,7 @@ def nodes(listed: Sequence[Node]) -> list["RenderableType"]:
     return [*parts, cell("\n" + "\n".join(notes), "dim")] if notes else parts
 
 
-def _state(state: JobState | str) -> object:
+def _state(state: JobState | str) -> "Text":
     return cell(state, _COLOURS.get(state, ""))
 
 

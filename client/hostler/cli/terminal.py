@@ -31,7 +31,7 @@ def say(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode(), flush=True)
+    write_output([msgspec.json.format(msgspec.json.encode(value)), b"\n"])
 
 
 def write_output(pieces: Iterable[bytes]) -> None:
@@ -73,8 +73,10 @@ def table(
 
 
 def show(*parts: "RenderableType") -> None:
+    """Plain strings are left for the terminal to wrap, so that a long path can be copied."""
     out = console()
     with out.capture() as captured:
         for part in parts:
-            out.print(part)
+            plain = isinstance(part, str)
+            out.print(cell(part) if plain else part, soft_wrap=plain)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)

@@ -50,7 +50,7 @@ class Client:
         return self._call(Job, "POST", "/v1/jobs", body=body, headers={"Idempotency-Key": key})
 
     def job(self, job_id: int) -> Job:
-        return self._call(Job, "GET", f"/v1/jobs/{job_id:d}")
+        return self._call(Job, "GET", f"/v1/jobs/{int(job_id)}")
 
     def jobs(
         self,
@@ -81,7 +81,9 @@ class Client:
                 raise TimeoutError(f"job {job_id} is still {job.state}: {job.reason}")
             query = {"wait": f"{min(left_s, _POLL_S):.3f}s"}
             retry_s = min(left_s, _PATIENCE * self._retry_s)
-            job = self._decode(Job, self._transport.request("GET", f"/v1/jobs/{job_id:d}", retry_s, query)[0])
+            job = self._decode(
+                Job, self._transport.request("GET", f"/v1/jobs/{int(job_id)}", retry_s, query)[0]
+            )
         return job
 
     def cancel(
@@ -92,11 +94,11 @@ class Client:
         With `force`, a job on a silent node is given up without that confirmation.
         """
         body = {"signal": signal, "grace": grace, "force": force}
-        return self._call(Job, "POST", f"/v1/jobs/{job_id:d}/cancel", body=body)
+        return self._call(Job, "POST", f"/v1/jobs/{int(job_id)}/cancel", body=body)
 
     def logs(self, job_id: int, *, follow: bool = False, tail: int | None = None) -> Iterator[bytes]:
         """The output as it was written, in pieces that may end in the middle of a line or a character."""
-        path = f"/v1/jobs/{job_id:d}/logs"
+        path = f"/v1/jobs/{int(job_id)}/logs"
         if not follow:
             self.job(job_id)  # a stream cannot be repeated halfway, so this does the waiting for the gateway
             with self._transport.open("GET", path, {"tail": tail}) as response:
@@ -115,7 +117,7 @@ class Client:
             retry_s = _PATIENCE * self._retry_s
 
     def events(self, job_id: int) -> list[JobEvent]:
-        return self._call(JobEvents, "GET", f"/v1/jobs/{job_id:d}/events").events
+        return self._call(JobEvents, "GET", f"/v1/jobs/{int(job_id)}/events").events
 
     def nodes(self) -> list[Node]:
         return self._call(NodeList, "GET", "/v1/nodes").nodes

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import time
 from collections.abc import Iterator, Mapping
 from urllib.parse import urlencode, urlsplit
@@ -73,7 +74,7 @@ class Transport:
             "Content-Type": "application/json",
             **(headers or {}),
         }
-        data = None if body is None else json.dumps(body).encode()
+        data = None if body is None else json.dumps(body, default=os.fspath).encode()
         if data and len(data) > limits.BODY_BYTES:
             raise ApiError(413, f"the request is over the limit of {limits.BODY_BYTES // 1024} KiB", "body")
         kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection

@@ -8,7 +8,7 @@ from hostler.proto.job import Progress
 _LONGEST_LINE = 4096
 # "Epoch 3/10", "epoch [3/10]", "Epoch: 3 of 10", or a bare "epoch 3". Not "12.5s per epoch: 3".
 _EPOCH = re.compile(
-    rb"(?<![a-z_/])(?<!per )epoch[ \t:=#\[(]{0,8}([0-9]{1,9})(?![0-9]|\.[0-9]|[a-z])"
+    rb"(?<![a-z_/])(?<!per )(?<!best )epoch[ \t:=#\[(]{0,8}([0-9]{1,9})(?![0-9]|\.[0-9]|[a-z])"
     rb"(?:[ \t]{0,8}(?:/|of)[ \t]{0,8}([0-9]{1,10})(?![0-9]))?"
 )
 
@@ -36,6 +36,8 @@ class ProgressReader:
         self.feed(b"\n", now)
 
     def _see(self, epoch: int, printed_epochs: int | None, now: float) -> None:
+        if printed_epochs:
+            self._declared_epochs = None  # from now on, a bare number is a mention of some other epoch
         epochs = printed_epochs or self._declared_epochs
         last = self.progress
         if not epochs or epoch > epochs or (last and (epoch, epochs) == (last.epoch, last.epochs)):

@@ -31,9 +31,13 @@ def schedulable_mib() -> int:
     return total_mib - min(total_mib // 20, 8192)
 
 
+def kept_name(home: Path) -> str:
+    return (home / "name").read_text().strip() if (home / "name").exists() else ""
+
+
 def node_name(config: AgentConfig, home: Path, has_jobs: bool) -> str:
     """It is kept, because the ledger knows a node's jobs by it and a host's name can change."""
-    kept = (home / "name").read_text().strip() if (home / "name").exists() else ""
+    kept = kept_name(home)
     host = re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().split(".")[0])[:63]
     name = config.name or kept or host or "node"
     if name != kept:

@@ -49,7 +49,8 @@ def as_bus_errors(doing: str) -> Iterator[None]:
 
 
 class Bus:
-    def __init__(self) -> None:
+    def __init__(self, url: str) -> None:
+        self._url = url
         self.client = Client()
         self.connected_at = time.monotonic()
         self.reconnected = False
@@ -64,7 +65,7 @@ class Bus:
     @contextlib.asynccontextmanager
     async def open(cls, config: BusConfig, user: str, name: str) -> AsyncIterator["Bus"]:
         """Waits for the server for as long as it takes, now and after every loss of it."""
-        bus = cls()
+        bus = cls(config.url)
         connecting = asyncio.ensure_future(
             bus.client.connect(
                 config.url,
@@ -206,7 +207,7 @@ class Bus:
             self._refused.set()
         if text != self._last_error:
             self._last_error = text
-            log.warning("trouble with NATS", error=text)
+            log.warning("trouble with NATS", url=self._url, error=text)
 
     async def _on_reconnect(self) -> None:
         self.connected_at = time.monotonic()

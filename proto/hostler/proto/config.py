@@ -67,7 +67,7 @@ class AgentConfig(Struct, frozen=True):
     dir: str = ""
     cpus: Annotated[int, Meta(ge=0, le=limits.CPUS)] = 0
     memory: Mib = Mib(0)
-    gpus: str = "all"
+    gpus: Annotated[str, Meta(title='"all", "none", or text such as "0,1"')] = "all"
     emulate_gpus: Annotated[int, Meta(ge=0, le=64)] = 0
     gpu_memory: Mib = Mib(16 * 1024)
     gpu_model: Annotated[str, Meta(pattern=r"^[ -~]{1,63}\Z", title="1 to 63 ASCII characters")] = "Stand-in"

@@ -74,9 +74,10 @@ def read_yaml(data: bytes) -> Any:
         root = yaml.compose(decode_text(data), Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise _malformed(
-            f"not YAML{where}: {error.context or ''} {error.problem}".replace(":  ", ": ")
-        ) from None
+        problem = " ".join(filter(None, [error.context, error.problem]))
+        if "mapping values" in problem:
+            problem += '; put a value that holds ": " in quotes, and use only plain spaces after a key'
+        raise _malformed(f"not YAML{where}: {problem}") from None
     except yaml.YAMLError as error:
         raise _malformed(f"not YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:

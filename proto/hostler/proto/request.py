@@ -35,7 +35,7 @@ class JobOptions(TypedDict, total=False):
     ]
     env: Annotated[
         dict[str, str],
-        Meta(title="an object of names and text values", description="Variables for the command."),
+        Meta(title='names with text values, as in {"LR": "0.1"}', description="Variables for the command."),
     ]
     gpus: Annotated[int, _whole(0, limits.GPUS, "Whole GPUs, all of one model and on one node.")]
     gpu_model: Annotated[_Name, Meta(title=_NAME, description="Words of the GPU's name, such as A100.")]

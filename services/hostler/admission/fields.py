@@ -116,9 +116,16 @@ def _convert(name: str, value: object, annotation: Any) -> object:
         pass
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
         return _convert(name, int(value), annotation)
-    # The values of `env` may be secrets, so they are not repeated.
-    given = "" if name == "env" else f", not {quoted(value)}"
-    raise RefusedError(f"{name} must be {get_args(annotation)[-1].title}{given}", name)
+    expected = f"{name} must be {get_args(annotation)[-1].title}"
+    if name != "env":
+        raise RefusedError(f"{expected}, not {quoted(value)}", name)
+    # Its values may be secrets, so they are not repeated.
+    wrong = (
+        [key for key, text in value.items() if not isinstance(text, str)] if isinstance(value, dict) else []
+    )
+    raise RefusedError(
+        f"{expected}; the value of {quoted(wrong[0])} is not text" if wrong else expected, name
+    )
 
 
 def _parsed(field: str, parse: Callable[[object], T], text: str) -> T:

@@ -1,16 +1,18 @@
 """All that the gateway knows: the ledger, and what agents and services are saying now."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 
 from hostler.bus import store
 from hostler.bus.connection import Bus, BusError, NobodyThereError
 from hostler.ledger.follower import Follower
 from hostler.ledger.reports import Reports
-from hostler.ledger.state import Job, State
+from hostler.ledger.state import Job, Node, State
 from hostler.proto import subjects
 from hostler.proto.messages import Admitted, Cancel, NotAdmitted, Ranking, Submit, Waits
 from hostler.proto.problems import RefusedError
+from hostler.proto.units import format_duration
 from hostler.runtime.pacing import Advice
 from hostler.runtime.process import Process
 
@@ -57,6 +59,19 @@ class Cluster:
         await self.follower.reach(answer.seq, _READ_BACK_S)
         return self.state.jobs[answer.job], answer.replayed
 
+    def condition(self, node: Node) -> tuple[str, str | None]:
+        """Its state and, unless it is ready, why."""
+        if node.silent_since is not None:
+            return (
+                "silent",
+                f"its agent has been silent for over {format_duration(time.time() - node.silent_since)}",
+            )
+        report = self.reports.get(node.info.name)
+        problem = report.problem if report else "its agent is not reporting"
+        if report and report.node != node.info:
+            problem = "its agent has changed, and placement has not recorded that yet"
+        return "unavailable" if problem else "ready", problem
+
     async def not_ready(self) -> str | None:
         """What keeps a job from running, if anything. Jobs run without the ranker and the broker."""
         if not self.bus.connected:
@@ -68,8 +83,6 @@ class Cluster:
                 return f"{name} is not running"
         if self.waits.current is None:
             return "placement has not made a pass yet"
-        for name, report in self.reports.fresh().items():
-            node = self.state.nodes.get(name)
-            if node and node.silent_since is None and node.info == report.node and not report.problem:
-                return None
+        if any(self.condition(node)[1] is None for node in self.state.nodes.values()):
+            return None
         return f"0 of {len(self.state.nodes)} nodes are ready"

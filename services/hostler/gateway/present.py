@@ -56,7 +56,7 @@ class Presenter:
     def node(self, node: Node) -> views.Node:
         info, books = node.info, node.books
         report = self._cluster.reports.get(info.name)
-        state, reason = self.condition(node)
+        state, reason = self._cluster.condition(node)
         gpus = []
         for gpu in info.gpus:
             use = report.gpus.get(gpu.uuid, GpuUse()) if report else GpuUse()
@@ -95,16 +95,6 @@ class Presenter:
             notes=list(report.notes) if report else [],
         )
 
-    def condition(self, node: Node) -> tuple[str, str | None]:
-        if node.silent_since is not None:
-            return (
-                "silent",
-                f"its agent has been silent for over {format_duration(self._now - node.silent_since)}",
-            )
-        report = self._cluster.reports.get(node.info.name)
-        problem = report.problem if report else "its agent is not reporting"
-        return "unavailable" if problem else "ready", problem
-
     def _reason(self, job: Job) -> str:
         if job.state.finished:
             return job.story[-1].message
@@ -117,7 +107,7 @@ class Presenter:
         for node in nodes:
             if node.silent_since is not None:
                 hint = "; a forced cancel gives it up" if job.cancelled_by else ""
-                return f"last seen on {node.info.name}, but {self.condition(node)[1]}{hint}"
+                return f"last seen on {node.info.name}, but {self._cluster.condition(node)[1]}{hint}"
         if attempt.stop:
             return (
                 f"sent {attempt.stop.signal} on {where}, with {format_duration(attempt.stop.grace_s)} to exit"

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from hostler.agent import cgroups
+from hostler.agent import cgroups, setup
 from hostler.agent.directory import Brief, Status
 from hostler.agent.members import unsettled
 from hostler.client import Client, HostlerError
@@ -59,7 +59,7 @@ def up(directory: ClusterDir, config: Config, say: Say, on_ready: Callable[[Clie
                 if not ready:
                     if failure := supervisor.first_failure():
                         raise UserError(failure)
-                    if (why := client.not_ready()) is None:
+                    if (why := client.not_ready() or _own_node_not_ready(client, config)) is None:
                         with contextlib.suppress(HostlerError):
                             on_ready(client)
                             ready = True
@@ -72,6 +72,15 @@ def up(directory: ClusterDir, config: Config, say: Say, on_ready: Callable[[Clie
         supervisor.stop([*SERVICES, "agent"])
         supervisor.stop(["nats"])
     say(_farewell(directory, config))
+
+
+def _own_node_not_ready(client: Client, config: Config) -> str | None:
+    """Another machine's agent is enough for /readyz, but not for us."""
+    name = setup.kept_name(Path(config.agent.dir))
+    try:
+        return next((node.reason for node in client.nodes() if node.name == name), "its agent has not joined")
+    except HostlerError as error:
+        return str(error)
 
 
 def _claim(directory: ClusterDir) -> int:
@@ -177,7 +186,7 @@ def _farewell(directory: ClusterDir, config: Config) -> str:
     ids, pids = " ".join(map(str, jobs)), " ".join(str(running[job]) for job in jobs)
     return (
         f"Stopped, but {count(len(jobs), 'job')} still running on this machine: {ids}\n"
-        "  The next `hostler up` takes them up again.\n"
+        "  Starting the cluster again, with the same command, takes them up.\n"
         f"  To end them then:  hostler cancel {ids}\n"
         f"  To end them now:   kill -INT {pids}"
     )
