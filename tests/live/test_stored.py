@@ -1,0 +1,47 @@
+"""A cluster's directory as each stored format left it opens whole. The samples are never regenerated.
+
+format-1.tar.gz was written on NATS 2.9. format-1.json is what the API said of its finished jobs then,
+less the sentences. Job 7 ended while the cluster was down, and job 9 was waiting behind it.
+"""
+
+import json
+import subprocess
+
+from tests.support.cluster import REPO, Cluster
+
+STORED = REPO / "tests/stored"
+
+
+def cut_to(value, shape):
+    """Without the fields that were added since `shape` was written."""
+    if isinstance(shape, dict):
+        return {name: cut_to(value[name], part) for name, part in shape.items()}
+    if isinstance(shape, list):
+        return [cut_to(*pair) for pair in zip(value, shape, strict=True)]
+    return value
+
+
+def test_format_1(tmp_path):
+    flags = ["--emulate-gpus", "2", "--cpus", "8", "--set", "agent.log_retention=3650d"]
+    cluster = Cluster(tmp_path, *flags)
+    cluster.dir.mkdir()
+    subprocess.run(["tar", "-xzf", STORED / "format-1.tar.gz", "-C", cluster.dir], check=True)
+    try:
+        cluster.start()
+        finished = json.loads((STORED / "format-1.json").read_text(encoding="utf-8"))
+        assert [job["id"] for job in finished] == [1, 2, 3, 4, 5, 6, 8]
+        for job in finished:
+            assert cut_to(cluster.http("GET", f"/v1/jobs/{job['id']}").json, job) == job
+        assert cluster.output(1) == "Epoch 1/2\nEpoch 2/2\n"
+        assert [line for line in cluster.output(2).split("\n") if line.startswith("try")] == [
+            "try 1",
+            "try 2",
+        ]
+        ended = cluster.wait(7)
+        assert (ended.state, ended.last_lines) == ("succeeded", ["ended while the cluster was down"])
+        assert cluster.wait(9).last_lines == ["still here"]
+        assert cluster.client.submit(["true"], idempotency_key="kept").id == 3
+        assert cluster.submit(["true"]) == 10
+        assert {node.name: node.state for node in cluster.client.nodes()} == {"a": "ready", "b": "silent"}
+    finally:
+        cluster.close()
