@@ -49,7 +49,7 @@ def test_containment_under_cgroup_v2(tmp_path):
     tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--color=no", "--timeout=600"]
     (initrd / "command").write_text(
         f"cd {shlex.quote(str(REPO))}; export PATH={shlex.quote(path)} HOME=/run TMPDIR=/run\n"
-        f"{shlex.join([*tests, '-k', 'cgroup2', 'tests/system/test_cgroups.py'])}\n"
+        f"{shlex.join([*tests, '-k', 'not cgroup1', 'tests/system/test_cgroups.py'])}\n"
     )
     subprocess.run("find . | cpio --quiet -o -H newc > ../initrd.img", shell=True, cwd=initrd, check=True)
     guest = subprocess.run(

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hostler.agent import cgroups
-from tests.support.cluster import Cluster, python
+from tests.support.cluster import HOSTLER, Cluster, python, until
 from tests.support.containment import Containment
 
 
@@ -45,3 +45,22 @@ class TestCgroups(Containment):
         assert job.last_lines == [str(job.attempts[0].members[0].cores[0])]
         job = contained.run(python("x = b'x' * (80 << 20); print('got it')"), memory="64MiB")
         assert (job.reason.split(":")[0], job.last_lines) == ("out of memory", [])
+
+
+def test_jobs_stay_inside_a_v2_group_that_was_delegated_to_the_cluster(start, tmp_path):
+    """As under `systemd-run --scope -p Delegate=yes hostler up`."""
+    top = cgroups.find("cgroup2").parent if os.geteuid() == 0 else None
+    if top is None:
+        pytest.skip("needs root and a writable cgroup2")
+    scope = top.child(f"test-{os.getpid()}.scope")
+    Path(scope.main).mkdir()
+    wrapper = tmp_path / "hostler"
+    wrapper.write_text(f'#!/bin/sh\necho $$ > {scope.main}/cgroup.procs\nexec {HOSTLER} "$@"\n')
+    wrapper.chmod(0o755)
+    cluster = start("--set", "agent.containment=cgroup2", hostler=str(wrapper))
+    job = cluster.run(["true"])
+    group = cgroup_of(cluster, job)
+    cluster.stop()
+    assert (job.state, Path(group["main"]).parent) == ("succeeded", Path(scope.main))
+    assert (group["memory"] is None) == (top.memory is None)
+    until(scope.remove, "the scope to be empty")

@@ -115,7 +115,11 @@ class JobLog:
             return Page(b"", onward if ended else cursor)
         data = chunk.data
         if (dropped := chunk.offset - cursor.offset) > 0:
-            data = b"\n" + _note(f"{dropped:,} bytes were dropped here (agent.log_limit)") + data
+            data = (
+                b"\n"
+                + _note(f"{dropped:,} bytes were dropped here, for agent.log_limit or a full disk")
+                + data
+            )
         return Page(self._heading(cursor) + data, Cursor(cursor.member, chunk.offset + len(chunk.data)), end)
 
     def _members(self) -> list[MemberState]:
