@@ -134,14 +134,15 @@ def test_a_cluster_on_nvml(start, machine):
     assert cluster.wait(waiting).last_lines == ["GPU-3"]
 
     # The broker does not lend what somebody outside Hostler holds.
+    tenant = cluster.submit(FOREVER, gpu_memory="5GiB")
+    probe = cluster.submit(FOREVER, gpu_memory="38GiB")
+    cluster.running(tenant)
     outsider = machine.occupy(3, 30_000)
     cluster.node_when(
         "a", lambda node: node.gpus[3].memory_used_mib == 30_000 and node.gpus[3].utilisation_percent
     )
-    probe = cluster.submit(FOREVER, gpu_memory="38GiB")
-    cluster.job_when(
-        probe, lambda job: job.state != "pending" or "9.26GiB free on its best card" in job.reason
-    )
-    assert cluster.client.job(probe).state == "pending"
+    cluster.job_when(probe, lambda job: job.reason.endswith("a has 4.26GiB free on its best card"))
+    cluster.client.cancel(tenant)
+    cluster.job_when(probe, lambda job: job.reason.endswith("a has 9.26GiB free on its best card"))
     outsider.kill()
     assert cluster.running(probe).attempts[0].members[0].gpus[0].uuid == "GPU-3"
