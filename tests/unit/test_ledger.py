@@ -1,5 +1,7 @@
 """`apply` rechecks every invariant, whatever the services ask of it."""
 
+from typing import get_args
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,8 +10,10 @@ from msgspec.structs import replace
 from hostler.ledger.apply import FREE_REQUEUES, Accepted
 from hostler.ledger.validate import validate
 from hostler.proto import events as e
-from hostler.proto.job import Exit, Member, Stop
+from hostler.proto.job import Cause, Exit, Member, Stop
 from tests.support.world import World, node
+
+CAUSES = get_args(Cause)
 
 
 def booking(gpus=("a0",), name="a", cpus=1, **more):
@@ -145,9 +149,10 @@ def test_late_and_repeated_decisions_break_nothing_and_every_job_ends(policy, st
         elif step == "deliver" and planned:
             world.write(planned[pick % len(planned)])
         elif step == "exit" and world.state.placed:
-            world.exit(list(world.state.placed)[pick % len(world.state.placed)], pick % 3)
+            job = list(world.state.placed)[pick % len(world.state.placed)]
+            world.exit(job, pick % 3, cause=CAUSES[pick % len(CAUSES)])
         elif step == "cancel" and world.state.jobs:
-            world.cancel(pick % len(world.state.jobs) + 1)
+            world.cancel(pick % len(world.state.jobs) + 1, force=pick % 2 == 0)
         elif step == "silence":
             world.write(e.NodeFellSilent("ab"[pick % 2]) if pick % 3 else e.NodeJoined(nodes[pick % 2]))
     world.write(*map(e.NodeJoined, nodes))
@@ -191,3 +196,18 @@ def test_one_record_from_a_wrong_clock_does_not_stop_time(world):
     world.now += 60
     world.exit(job)
     assert world.state.jobs[job].attained_gpu_s(world.now) == 60
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+@pytest.mark.parametrize(("cancelled", "retries"), [(False, 0), (False, 1), (True, 0), (True, 1)])
+def test_every_way_of_ending_is_a_legal_move(world, cause, cancelled, retries):
+    """A record that `apply` raised on would stop every service at every start."""
+    job = world.submit(retries=retries)
+    world.schedule()
+    if cancelled:
+        world.cancel(job)
+    world.exit(job, 1, cause=cause)
+    if cancelled or cause == "cancelled":
+        assert world.state_of(job) == "cancelled"
+    else:
+        assert world.state_of(job) == ("pending" if retries or cause == "node_fault" else "failed")

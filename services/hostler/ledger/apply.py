@@ -15,10 +15,11 @@ from hostler.proto.problems import Refusal
 from hostler.proto.text import count
 from hostler.proto.units import format_duration, format_size
 
+_AFTER_AN_ATTEMPT = {JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED, JobState.PENDING}
 MOVES: dict[JobState, set[JobState]] = {
     JobState.PENDING: {JobState.RUNNING, JobState.CANCELLED},
-    JobState.RUNNING: {JobState.STOPPING, JobState.SUCCEEDED, JobState.FAILED, JobState.PENDING},
-    JobState.STOPPING: {JobState.CANCELLED, JobState.SUCCEEDED, JobState.FAILED, JobState.PENDING},
+    JobState.RUNNING: {JobState.STOPPING, *_AFTER_AN_ATTEMPT},
+    JobState.STOPPING: _AFTER_AN_ATTEMPT,
 }
 
 # How often a job goes back to the queue, without using up a retry, when a node cannot start it.
