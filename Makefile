@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Stand-in GPUs, unless the machine has real ones. More flags: make up UP_FLAGS="--port 9000"
 EMULATE = $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo --emulate-gpus 4)
 
-.PHONY: up install torch lint format test test-system
+.PHONY: up install torch lint format test test-system bench
 
 up: install
 	@exec $(BIN)/hostler up $(EMULATE) $(UP_FLAGS)
@@ -27,12 +27,17 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# Live tests mostly wait, so three files run at a time.
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 # What needs root, Docker or PyTorch. A check that cannot run here says why it skips.
 test-system: $(VENV)/.dev torch
+	$(PIP) lightning transformers accelerate
 	$(BIN)/pytest tests/system
+
+bench: install
+	$(BIN)/python benchmarks/preemption.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Hostler needs Python 3.11 or newer: make PYTHON=python3.12")'

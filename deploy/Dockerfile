@@ -8,7 +8,7 @@ RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -rf 
 # A new named volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --create-home hostler \
     && install -d -o hostler -g hostler -m 700 \
-        /secrets/gateway /secrets/service /secrets/agent /secrets/nats /var/lib/hostler
+        /secrets/gateway /secrets/service /secrets/agent /secrets/nats /var/lib/hostler /checkpoints
 COPY deploy/hostler.toml /etc/hostler.toml
 
 USER hostler

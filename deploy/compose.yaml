@@ -90,6 +90,7 @@ services:
     volumes:
       - agent-secret:/secrets/agent:ro
       - node-1:/var/lib/hostler
+      - checkpoints:/checkpoints
 
   agent-2:
     <<: *agent
@@ -99,6 +100,7 @@ services:
     volumes:
       - agent-secret:/secrets/agent:ro
       - node-2:/var/lib/hostler
+      - checkpoints:/checkpoints
 
   # docker compose -f deploy/compose.yaml --profile loadgen run --rm loadgen
   loadgen:
@@ -120,6 +122,7 @@ volumes:
   ledger:
   node-1:
   node-2:
+  checkpoints:
   gateway-secret:
   service-secret:
   agent-secret:

@@ -6,6 +6,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cluster import Cluster  # noqa: E402
+from tests.support.machine import Machine, build_libraries  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -31,6 +32,7 @@ def start(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory):
     flags = ["--emulate-gpus", "4", "--cpus", "72", "--memory", "64GiB", "--set", "agent.log_limit=4MiB"]
+    flags += ["--set", "ranker.min_run=1h"]
     cluster = Cluster(tmp_path_factory.mktemp("shared"), *flags, env={"OPERATORS_SECRET": "of-the-shell"})
     try:
         yield cluster.start()
@@ -40,6 +42,18 @@ def shared_cluster(tmp_path_factory):
 
 @pytest.fixture
 def cluster(shared_cluster):
-    """One node `a` of 4 emulated GPUs, 72 cores and 64 GiB, idle at the start of each test."""
+    """Node `a`, of 4 emulated GPUs, 72 cores and 64 GiB, idle as each test starts. It preempts no job."""
     yield shared_cluster
     shared_cluster.drain()
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    return build_libraries(tmp_path_factory.mktemp("lib"))
+
+
+@pytest.fixture
+def machine(tmp_path_factory, libraries):
+    machine = Machine(tmp_path_factory.mktemp("machine"), libraries)
+    yield machine
+    machine.close()

@@ -113,7 +113,7 @@ def test_tables_show_progress_reasons_and_emulated_gpus(cluster):
     cluster.run(["true"])
     rows = [" ".join(line.split()) for line in cluster.cli("jobs", "--limit", "2").stdout.splitlines()]
     assert rows[1].startswith(f"{first} [red]big[/red] :smile: running 4 emulated 3/10 20%")
-    assert rows[2] == f"{second} true pending 1 - - waiting for 1 GPU: a has 0 of 4 free"
+    assert rows[2].split(";")[0] == f"{second} true pending 1 - - waiting for 1 GPU: a has 0 of 4 free"
     assert cluster.cli("nodes").stdout.count("Stand-in (emulated)") == 4
     assert "with emulated GPU 0,1,2,3" in cluster.cli("show", first).stdout
     assert json.loads(cluster.cli("nodes", "--json").stdout)["nodes"][0]["jobs"] == [first]
@@ -201,7 +201,9 @@ def test_the_environment_names_the_cluster(cluster, tmp_path):
 
 def test_the_examples_that_need_no_pytorch_run(cluster):
     files = sorted(
-        path for path in (REPO / "examples").iterdir() if path.suffix != ".py" and path.stem != "train"
+        path
+        for path in (REPO / "examples").iterdir()
+        if path.suffix in (".yaml", ".json") and path.stem not in ("train", "gang")
     )
     jobs = {path.name: int(cluster.cli("submit", path).stdout) for path in files}
     sweep = subprocess.run([sys.executable, REPO / "examples/sweep.py"], env=cluster.env, capture_output=True)

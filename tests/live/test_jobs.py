@@ -127,9 +127,11 @@ def test_a_job_that_named_no_memory_is_not_held_to_the_default(cluster):
     ],
 )
 def test_a_waiting_job_says_what_it_waits_for(cluster, holder, waiter, reason):
-    first = cluster.submit(FOREVER, **holder)
+    first = cluster.submit(FOREVER, **holder, preempt="never")
+    cluster.job_when(first, lambda job: job.rank)
+    reason += f"; job {first} ranks behind it but does not make way: it asked never to be preempted"
     second, third = (cluster.submit(["true"], **waiter) for _ in range(2))
-    assert cluster.waiting(second).reason == reason
+    cluster.job_when(second, lambda job: job.reason == reason)
     assert cluster.waiting(third).reason == f"{reason}; job {second} is first in line"
     cluster.client.cancel(first)
     assert cluster.wait(third).state == "succeeded"
@@ -152,7 +154,7 @@ def test_a_retry_keeps_its_checkpoint_directory_and_all_output(cluster):
     command += "echo $(cat seen); [ $(wc -l < seen) = 2 ]"
     job = cluster.run(command, retries=5)
     assert (job.state, [attempt.exit_code for attempt in job.attempts]) == ("succeeded", [1, 0])
-    assert cluster.output(job.id) == "1\n\n[hostler: attempt 2 on a]\n1 2\n"
+    assert cluster.output(job.id) == "1\n[hostler: attempt 2 on a]\n1 2\n"
 
 
 class TestCancel:
@@ -247,9 +249,9 @@ class TestSharing:
         cards = {cluster.running(job).attempts[0].members[0].gpus[0].uuid for job in tenants[:3]}
         assert len(cards) == 1
         reason = "waiting for 5GiB of one GPU: a has 512MiB free on its best card"
-        cluster.job_when(tenants[3], lambda job: job.reason == reason)
-        assert (
-            cluster.waiting(cluster.submit(["true"], gpus=1)).reason == "waiting for 1 GPU: a has 0 of 4 free"
+        cluster.job_when(tenants[3], lambda job: job.reason.startswith(reason))
+        assert cluster.waiting(cluster.submit(["true"], gpus=1)).reason.startswith(
+            "waiting for 1 GPU: a has 0 of 4 free"
         )
         cluster.client.cancel(tenants[0])
         assert cluster.running(tenants[3]).attempts[0].members[0].gpus[0].uuid in cards

@@ -71,7 +71,7 @@ def test_a_restored_ledger_does_not_run_a_job_beside_its_forgotten_self(start, t
 
 def test_a_node_that_cannot_start_jobs_does_not_fail_the_queue(start, tmp_path):
     cluster, _ = with_agent_b(start, "--set", f"agent.checkpoint_root={tmp_path}/mount")
-    (tmp_path / "mount").rmdir()
+    shutil.rmtree(tmp_path / "mount")
     (tmp_path / "mount").touch()
     jobs = [cluster.submit(["true"], gpus=1) for _ in range(5)]
     cluster.job_when(jobs[-1], lambda job: "b is unavailable: it could not start a job" in job.reason)

@@ -1,75 +1,7 @@
 """The agent's NVML path, through the real pynvml, against tests/support/fake_nvml.c."""
 
-import json
-import os
-import subprocess
-import sys
-
-import pytest
-
-from hostler.agent.emulator import Card
-from tests.support.cluster import FOREVER, REPO
-
-A100 = "NVIDIA A100-SXM4-40GB"
-DESCRIBE = """
-import sys, msgspec
-from hostler.agent.drivers import Nvml
-nvml = Nvml(sys.argv[1])
-found = {"gpus": nvml.gpus, "notes": nvml.notes, "samples": [nvml.sample(gpu)._asdict() for gpu in nvml.gpus]}
-print(msgspec.json.encode(found).decode())
-"""
-OCCUPY = """
-import pathlib, sys
-from hostler.agent.emulator import Card
-card = Card(pathlib.Path(sys.argv[1]))
-card.allocate(int(sys.argv[2]))
-print(flush=True)
-card.compute(300)
-"""
-
-
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("lib") / "libnvidia-ml.so.1"
-    source = REPO / "tests/support/fake_nvml.c"
-    subprocess.run([os.environ.get("CC", "cc"), "-shared", "-fPIC", "-Wall", "-o", path, source], check=True)
-    return path
-
-
-class Machine:
-    """Four A100s: NVLink joins 0 with 2 and 1 with 3, which are also the NUMA nodes' pairs."""
-
-    def __init__(self, path, library):
-        self.path = path
-        self.env = {"FAKE_NVML": str(path), "LD_LIBRARY_PATH": str(library.parent)}
-        self.holders = []
-        (path / "gpus").write_text("".join(f"GPU-{index}\n" for index in range(4)))
-        for index in range(4):
-            card = Card.create(path / f"GPU-{index}", 40_000)
-            for name, value in {"name": A100, "numa": index % 2, "island": index % 2}.items():
-                (card.path / name).write_text(str(value))
-
-    def describe(self, wanted="all"):
-        command = [sys.executable, "-c", DESCRIBE, wanted]
-        return json.loads(subprocess.check_output(command, env=os.environ | self.env))
-
-    def occupy(self, index, mib):
-        """A process that is not Hostler's takes memory, and computes."""
-        command = [sys.executable, "-c", OCCUPY, self.path / f"GPU-{index}", str(mib)]
-        holder = subprocess.Popen(command, stdout=subprocess.PIPE)
-        self.holders.append(holder)
-        with holder.stdout:
-            holder.stdout.readline()
-        return holder
-
-
-@pytest.fixture
-def machine(tmp_path, library):
-    machine = Machine(tmp_path, library)
-    yield machine
-    for holder in machine.holders:
-        holder.kill()
-        holder.wait()
+from tests.support.cluster import FOREVER
+from tests.support.machine import A100
 
 
 def test_inventory_and_use(machine):
@@ -129,7 +61,7 @@ def test_a_cluster_on_nvml(start, machine):
     assert (node.state, node.gpus[1].fault) == ("ready", "NVML: GPU is lost")
     assert cluster.run(["true"]).state == "succeeded"
     waiting = cluster.submit("echo $CUDA_VISIBLE_DEVICES", gpus=1)
-    assert cluster.waiting(waiting).reason == "waiting for 1 GPU: a has 0 of 4 free and 2 faulty"
+    assert cluster.waiting(waiting).reason.startswith("waiting for 1 GPU: a has 0 of 4 free and 2 faulty")
     (machine.path / "GPU-3/hang").unlink()
     assert cluster.wait(waiting).last_lines == ["GPU-3"]
 
@@ -141,8 +73,8 @@ def test_a_cluster_on_nvml(start, machine):
     cluster.node_when(
         "a", lambda node: node.gpus[3].memory_used_mib == 30_000 and node.gpus[3].utilisation_percent
     )
-    cluster.job_when(probe, lambda job: job.reason.endswith("a has 4.26GiB free on its best card"))
+    cluster.job_when(probe, lambda job: "a has 4.26GiB free on its best card" in job.reason)
     cluster.client.cancel(tenant)
-    cluster.job_when(probe, lambda job: job.reason.endswith("a has 9.26GiB free on its best card"))
+    cluster.job_when(probe, lambda job: "a has 9.26GiB free on its best card" in job.reason)
     outsider.kill()
     assert cluster.running(probe).attempts[0].members[0].gpus[0].uuid == "GPU-3"

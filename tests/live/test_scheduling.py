@@ -52,7 +52,7 @@ def test_two_agents(start):
     assert node_of(gpus=2) == "b"
     assert node_of(gpus=4) == "a"
     waiting = cluster.waiting(cluster.submit(["true"], gpus=1, gpu_model="A100"))
-    assert waiting.reason == "waiting for 1 A100 GPU: a has 0 of 4 free"
+    assert waiting.reason.startswith("waiting for 1 A100 GPU: a has 0 of 4 free")
 
 
 def test_a_second_agent_cannot_take_a_live_nodes_name(start):

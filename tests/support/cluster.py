@@ -179,6 +179,19 @@ class Cluster:
     def waiting(self, job_id):
         return self.job_when(job_id, lambda job: job.reason.startswith("waiting "))
 
+    def in_state(self, job_id, state):
+        return self.job_when(job_id, lambda job: job.state == state)
+
+    def story(self, job_id):
+        return [(event.kind, event.message) for event in self.client.events(job_id)]
+
+    def told(self, job_id, kind):
+        """The first line of this kind in the job's story."""
+        return until(
+            lambda: next((text for k, text in self.story(job_id) if k == kind), None),
+            lambda: self.story(job_id),
+        )
+
     def node_when(self, name, holds):
         def look():
             return next((node for node in self.client.nodes() if node.name == name and holds(node)), None)
@@ -192,7 +205,7 @@ class Cluster:
         return until(lambda: text in (output := self.output(job_id)) and output, lambda: self.output(job_id))
 
     def drain(self):
-        for state in ("pending", "running,stopping"):
+        for state in ("pending", "suspended,running,stopping"):
             for job in self.client.jobs(state=state):
                 self.client.cancel(job.id, grace="0s")
-        until(lambda: not self.client.jobs(state="pending,running,stopping"), "every job to end")
+        until(lambda: not self.client.jobs(state="pending,suspended,running,stopping"), "every job to end")

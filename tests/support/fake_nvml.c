@@ -1,85 +1,29 @@
-/* A small libnvidia-ml.so.1, for the real pynvml to load. Its cards are the emulator's directories.
+/* A small libnvidia-ml.so.1, for the real pynvml to load.
  *
- * $FAKE_NVML/gpus lists their UUIDs, one a line. Beside the emulator's own files, a card may have
- * `name`, `numa` and `island` (cards of one island are joined by NVLink), and these, which switch on
- * what real drivers do: `lost`, `hang`, `mig`, `unified`, `anonymous`. In $FAKE_NVML itself, `old`
- * is a driver without the v2 memory call and `mismatch` one that does not start.
+ * Beside the emulator's own files, a card may have `name`, `numa` and `island` (cards of one island are
+ * joined by NVLink), and these, which switch on what real drivers do: `lost`, `hang`, `mig`, `unified`,
+ * `anonymous`. In the machine's directory, `old` is a driver without the v2 memory call and `mismatch` one
+ * that does not start.
  */
-#include <dirent.h>
-#include <fcntl.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/file.h>
-#include <time.h>
-#include <unistd.h>
+#include "fake_cards.h"
 
 enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, TOO_SMALL = 7, NO_FUNCTION = 13, LOST = 15, MISMATCH = 18 };
-enum { MOST = 16, RESERVED_MIB = 300 };
+enum { RESERVED_MIB = 300 };
 
-typedef unsigned long long u64;
-typedef struct { char uuid[96]; u64 busy_ns, at_ns; } Card;
 typedef struct { u64 total, free, used; } Memory;
 typedef struct { unsigned version; u64 total, reserved, free, used; } Memory2;
-typedef struct { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instance; } Process;
 typedef struct { unsigned gpu, memory; } Rates;
-
-static Card cards[MOST];
-static unsigned count;
-
-static FILE *open_file(const Card *card, const char *name) {
-    char path[4096];
-    snprintf(path, sizeof path, "%s/%s/%s", getenv("FAKE_NVML"), card ? card->uuid : ".", name);
-    return fopen(path, "re");
-}
-
-static int has(const Card *card, const char *name) {
-    FILE *file = open_file(card, name);
-    return file && !fclose(file);
-}
-
-static long long number(const Card *card, const char *name, long long otherwise) {
-    FILE *file = open_file(card, name);
-    long long value;
-    if (!file) return otherwise;
-    if (fscanf(file, "%lld", &value) != 1) value = otherwise;
-    fclose(file);
-    return value;
-}
 
 static int health(const Card *card) {
     while (has(card, "hang")) usleep(20000);
     return has(card, "lost") ? LOST : OK;
 }
 
-/* A process holds memory for as long as it holds the lock on its file. */
-static unsigned holders(const Card *card, Process *out, unsigned most, u64 *total) {
-    char path[4096];
-    unsigned found = 0;
-    snprintf(path, sizeof path, "%s/%s", getenv("FAKE_NVML"), card->uuid);
-    DIR *directory = opendir(path);
-    for (struct dirent *entry; directory && (entry = readdir(directory));) {
-        FILE *file = strstr(entry->d_name, ".mib") ? open_file(card, entry->d_name) : NULL;
-        if (!file) continue;
-        if (flock(fileno(file), LOCK_SH | LOCK_NB)) {
-            u64 bytes = number(card, entry->d_name, 0) << 20;
-            if (found < most) out[found] = (Process){atoi(entry->d_name), has(card, "anonymous") ? ~0ULL : bytes, ~0U, ~0U};
-            if (total) *total += bytes;
-            found++;
-        }
-        fclose(file);
-    }
-    if (directory) closedir(directory);
-    return found;
-}
-
 int nvmlInitWithFlags(unsigned flags) {
     (void)flags;
     if (has(NULL, "mismatch")) return MISMATCH;
-    FILE *list = open_file(NULL, "gpus");
-    for (count = 0; count < MOST && fscanf(list, "%95s", cards[count].uuid) == 1;) count++;
-    return fclose(list);
+    find_cards();
+    return OK;
 }
 
 const char *nvmlErrorString(int code) { return code == LOST ? "GPU is lost" : "Driver/library version mismatch"; }

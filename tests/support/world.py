@@ -8,14 +8,16 @@ from hostler.ledger.validate import validate
 from hostler.placement.allocate import allocate
 from hostler.proto import events as e
 from hostler.proto.codec import decode_record, encode
-from hostler.proto.config import Config
-from hostler.proto.job import Exit
-from hostler.proto.messages import GpuUse, Report
+from hostler.proto.config import Config, RankerConfig
+from hostler.proto.job import Answer, Exit, Progress
+from hostler.proto.messages import GpuUse, MemberReport, Report
 from hostler.proto.node import Gpu, NodeInfo
-from hostler.ranker.policy import rank
+from hostler.ranker.order import rank
 
 
-def node(name, gpus=0, cpus=64, memory_gib=512, model="NVIDIA A100-SXM4-40GB", islands=(), numa=None):
+def node(
+    name, gpus=0, cpus=64, memory_gib=512, model="NVIDIA A100-SXM4-40GB", islands=(), numa=None, storage=""
+):
     """`islands` are groups of GPUs joined by NVLink, and `numa` gives each GPU's NUMA node."""
     cards = tuple(
         Gpu(
@@ -28,16 +30,21 @@ def node(name, gpus=0, cpus=64, memory_gib=512, model="NVIDIA A100-SXM4-40GB", i
         )
         for index in range(gpus)
     )
-    return NodeInfo(name=name, agent_id=name, cpus=cpus, memory_mib=memory_gib * 1024, gpus=cards)
+    return NodeInfo(
+        name=name, agent_id=name, cpus=cpus, memory_mib=memory_gib * 1024, gpus=cards, storage=storage
+    )
 
 
 class World:
-    def __init__(self, *nodes, policy="elas"):
+    """`settings` are those of the ranker. With a `policy` of None, there is no ranker."""
+
+    def __init__(self, *nodes, policy="elas-plus", **settings):
         self.state = State()
-        self.config = Config()
+        self.config = Config(ranker=RankerConfig(policy=policy or "fifo", **settings))
         self.policy = policy
         self.now = 1000.0
         self.progress = {}
+        self.polling = set()
         self.uses = {}
         self.broker_runs = True
         self.write(e.Takeover(1), *map(e.NodeJoined, nodes))
@@ -60,41 +67,91 @@ class World:
             self.write(event)
 
     def ranking(self):
-        return self.policy and rank(self.state, self.policy, lambda job: self.progress.get(job.id), self.now)
+        return self.policy and rank(
+            self.state, self.config.ranker, lambda j: self.progress.get(j.id), self.now
+        )
 
     def plan(self):
         reports = {
             name: Report(
-                node=n.info, gpus={gpu.uuid: self.uses.get(gpu.uuid, GpuUse()) for gpu in n.info.gpus}
+                node=n.info,
+                gpus={gpu.uuid: self.uses.get(gpu.uuid, GpuUse(used_mib=0)) for gpu in n.info.gpus},
+                members={
+                    key: MemberReport(progress=self.progress.get(m.job), polls=m.job in self.polling)
+                    for key, m in n.members.items()
+                },
             )
             for name, n in self.state.nodes.items()
         }
-        reserve_mib = self.config.broker.reserve
-        offers = offer(self.state, reports, reserve_mib) if self.broker_runs else None
-        return allocate(self.state, reports, self.ranking(), offers, reserve_mib)
+        offers = offer(self.state, reports, self.config.broker.reserve) if self.broker_runs else None
+        return allocate(self.state, reports, self.ranking(), offers, self.config, self.now)
+
+    def decide(self):
+        """Makes a pass, and returns its decisions. Starts and resumptions take no time."""
+        decisions = self.plan().decisions
+        self.write(*decisions)
+        for each in decisions:
+            if isinstance(each, e.Started):
+                self.write(
+                    *(e.Launched(each.job, each.attempt, i, self.now, ()) for i in range(len(each.members)))
+                )
+            elif isinstance(each, e.Resumed):
+                self.answer(each.job, "resumed")
+            expected = {e.Started: "running", e.Resumed: "running", e.Preempted: "stopping"}.get(type(each))
+            assert expected in (None, self.state_of(each.job)), f"apply dropped {each}"
+        return decisions
 
     def schedule(self):
-        """Starts what fits, and returns each started job's first member."""
-        starts = self.plan().starts
-        self.write(*starts)
-        for start in starts:
-            assert start.job in self.state.placed, "apply dropped a start that placement planned"
-            self.write(
-                *(e.Launched(start.job, start.attempt, i, self.now, ()) for i in range(len(start.members)))
-            )
-        return {start.job: start.members[0] for start in starts}
+        """Returns each started job's first member."""
+        return {each.job: each.members[0] for each in self.decide() if isinstance(each, e.Started)}
+
+    def victims(self):
+        """Makes a pass, and returns for whom each job is preempted."""
+        return {each.job: each.in_favour_of for each in self.decide() if isinstance(each, e.Preempted)}
 
     def place(self, **fields):
         job = self.submit(**fields)
         return self.schedule()[job]
 
-    def reason(self, **fields):
+    def start(self, **fields):
         job = self.submit(**fields)
-        return self.plan().waits.reasons[job]
+        assert job in self.schedule()
+        return job
+
+    def reason(self, **fields):
+        return self.reason_of(self.submit(**fields))
+
+    def reason_of(self, job):
+        waits = self.plan().waits
+        return waits.own.get(job) or waits.reasons[job]
+
+    def forecasts(self, job, left_s, **more):
+        """Its output says that it needs this much longer."""
+        run_s = self.state.jobs[job].attempts[-1].run_s(self.now)
+        per_s = 1 / (run_s + left_s)
+        self.progress[job] = Progress(run_s * per_s, 1, 10**6, per_s, at_s=run_s, **more)
+
+    def answer(self, job, state, **more):
+        attempt = self.state.jobs[job].attempts[-1]
+        answer = Answer(number=attempt.asked, state=state, at=self.now, **more)
+        self.write(e.Answered(job, attempt.number, answer))
+
+    def make_way(self):
+        """Every job that was told to does so at once."""
+        for job in [job for job in self.state.placed.values() if job.state == "stopping"]:
+            attempt = job.attempts[-1]
+            if not attempt.stop and attempt.members[0].make_way.how == "suspend":
+                self.answer(job.id, "suspended")
+            else:
+                self.end(job.id, cause="preempted")
 
     def exit(self, job, code=0, member=0, cause="exited"):
         attempt = len(self.state.jobs[job].attempts)
         self.write(e.Exited(job, attempt, member, Exit(cause, code, f"exit code {code}", self.now)))
+
+    def end(self, job, **how):
+        for member in self.state.jobs[job].attempts[-1].members:
+            self.exit(job, member=member.index, **how)
 
     def state_of(self, job):
         return self.state.jobs[job].state

@@ -75,7 +75,7 @@ def test_a_job_and_its_log_outlast_a_restart(stack):
     path = made.headers["Location"]
     log = stack.http("GET", f"{path}/logs?follow=true").body
     assert log in (b"hello from node-1\n", b"hello from node-2\n")
-    holders = [stack.client.submit(["sleep", "600"], gpus=4).id for _ in range(2)]
+    holders = [stack.client.submit(["sleep", "600"], gpus=4, preempt="never").id for _ in range(2)]
     queued = stack.client.submit(["true"], gpus=1).id
     until(lambda: all(stack.client.job(job).reason.startswith("running on") for job in holders))
     token = stack.token
@@ -88,6 +88,22 @@ def test_a_job_and_its_log_outlast_a_restart(stack):
     assert stack.client.wait(queued, timeout_s=60).state == "succeeded"
     # A container takes its processes with it.
     assert stack.client.wait(holders[0], timeout_s=60).reason.startswith("lost: its node restarted")
+
+
+def test_a_gang_meets_across_containers_and_shares_its_checkpoints(stack):
+    code = """
+import os, time
+from hostler import job
+(job.checkpoint_dir() / os.environ["NODE_RANK"]).touch()
+while len(os.listdir(job.checkpoint_dir())) < 2 or os.environ["NODE_RANK"] == "0":
+    time.sleep(0.1)
+while True:
+    job.report(1, 4)
+    time.sleep(0.1)
+"""
+    gang = stack.client.submit(["python", "-c", code], nodes=2).id
+    assert until(lambda: stack.client.job(gang).progress, lambda: stack.client.job(gang)).fraction == 0.25
+    assert stack.client.wait(stack.client.cancel(gang).id, timeout_s=60).state == "cancelled"
 
 
 def test_the_loadgen_profile(stack):

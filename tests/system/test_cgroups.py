@@ -9,6 +9,7 @@ import pytest
 from hostler.agent import cgroups
 from tests.support.cluster import HOSTLER, Cluster, python, until
 from tests.support.containment import Containment
+from tests.support.programs import QUICK, Counter, Visitor
 
 
 @pytest.fixture(scope="module", params=["cgroup1", "cgroup2"])
@@ -17,7 +18,7 @@ def contained(request, tmp_path_factory):
         pytest.skip("needs root")
     if cgroups.find(request.param).name != request.param:
         pytest.skip(f"this machine has no writable {request.param}")
-    flags = ["--emulate-gpus", "1", "--set", f"agent.containment={request.param}"]
+    flags = ["--emulate-gpus", "1", "--set", f"agent.containment={request.param}", *QUICK]
     cluster = Cluster(tmp_path_factory.mktemp("up"), *flags)
     try:
         yield cluster.start()
@@ -45,6 +46,22 @@ class TestCgroups(Containment):
         assert job.last_lines == [str(job.attempts[0].members[0].cores[0])]
         job = contained.run(python("x = b'x' * (80 << 20); print('got it')"), memory="64MiB")
         assert (job.reason.split(":")[0], job.last_lines) == ("out of memory", [])
+
+    def test_its_limit_has_room_for_its_gpu_memory_only_while_it_is_suspended(self, contained, tmp_path):
+        counter = Counter(tmp_path / "long", mib=1000)
+        job = contained.running(contained.submit(counter.command, gpus=1, memory="200MiB"))
+        counter.goes_on()
+        if not (group := cgroup_of(contained, job))["memory"]:
+            contained.drain()
+            pytest.skip("this hierarchy lacks the memory controller")
+        limit = Path(group["memory"], "memory.max" if group["version"] == 2 else "memory.limit_in_bytes")
+        visitor = Visitor(contained, tmp_path / "short")
+        contained.in_state(job.id, "suspended")
+        assert int(limit.read_text()) >> 20 == 1300
+        visitor.leave()
+        until(lambda: int(limit.read_text()) >> 20 == 200)
+        counter.end()
+        assert contained.wait(job.id).state == "succeeded"
 
 
 def test_jobs_stay_inside_a_v2_group_that_was_delegated_to_the_cluster(start, tmp_path):

@@ -37,4 +37,6 @@ def test_every_field_of_a_job_is_listed():
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]+)(?:#([^)]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [
+            heading.lower().replace(" ", "-").replace(".", "") for heading in headings
+        ]

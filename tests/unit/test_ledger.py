@@ -3,11 +3,10 @@
 from typing import get_args
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from hostler.ledger.apply import FREE_REQUEUES, Accepted
+from hostler.ledger.apply import Accepted
+from hostler.ledger.attempts import FREE_REQUEUES
 from hostler.ledger.validate import validate
 from hostler.proto import events as e
 from hostler.proto.job import Cause, Exit, Member, Stop
@@ -46,7 +45,7 @@ def test_a_start_that_does_not_fit_is_dropped(world, second):
 
 def test_a_start_that_lost_the_race_with_a_cancel_is_dropped(world):
     job = world.submit(gpus=1)
-    starts = world.plan().starts
+    starts = world.plan().decisions
     world.cancel(job)
     world.write(*starts)
     assert (world.state_of(job), world.state.jobs[job].attempts) == ("cancelled", [])
@@ -116,7 +115,7 @@ def test_the_members_of_an_attempt_start_and_stop_together(world):
     world.exit(gang, 3, member=1)
     assert world.state_of(gang) == "stopping"
     world.exit(gang, 143, member=0, cause="stopped")
-    assert world.state.jobs[gang].story[-1][1:] == ("failed", f"on {failing}: exit code 3")
+    assert world.state.jobs[gang].story[-1][1:] == ("failed", f"member 1 on {failing}: exit code 3")
 
 
 def test_validate_notices_books_that_are_wrong(world):
@@ -125,41 +124,6 @@ def test_validate_notices_books_that_are_wrong(world):
         each.books.owners.clear()
     with pytest.raises(AssertionError, match="not the sum"):
         validate(world.state)
-
-
-JOBS = st.sampled_from([{}, {"gpus": 1}, {"gpus": 2}, {"gpus": 4}, {"gpu_memory": "6G"}, {"cpus": 6}])
-STEPS = st.tuples(
-    st.sampled_from(["submit", "submit", "plan", "deliver", "exit", "cancel", "silence"]),
-    JOBS,
-    st.integers(0, 99),
-)
-
-
-@given(st.sampled_from(["elas", "fifo", None]), st.lists(STEPS, min_size=20, max_size=60))
-def test_late_and_repeated_decisions_break_nothing_and_every_job_ends(policy, steps):
-    nodes = [node("a", gpus=4, cpus=8), node("b", gpus=2, cpus=4)]
-    world = World(*nodes, policy=policy)
-    planned = []
-    for step, fields, pick in steps:
-        world.now += 1
-        if step == "submit":
-            world.submit(**fields, retries=pick % 2)
-        elif step == "plan":
-            planned += world.plan().starts
-        elif step == "deliver" and planned:
-            world.write(planned[pick % len(planned)])
-        elif step == "exit" and world.state.placed:
-            job = list(world.state.placed)[pick % len(world.state.placed)]
-            world.exit(job, pick % 3, cause=CAUSES[pick % len(CAUSES)])
-        elif step == "cancel" and world.state.jobs:
-            world.cancel(pick % len(world.state.jobs) + 1, force=pick % 2 == 0)
-        elif step == "silence":
-            world.write(e.NodeFellSilent("ab"[pick % 2]) if pick % 3 else e.NodeJoined(nodes[pick % 2]))
-    world.write(*map(e.NodeJoined, nodes))
-    while world.schedule() or world.state.placed:
-        for job in list(world.state.placed):
-            world.exit(job)
-    assert all(job.state.finished for job in world.state.jobs.values())
 
 
 def test_a_second_cancel_can_send_another_signal(world):
@@ -207,7 +171,8 @@ def test_every_way_of_ending_is_a_legal_move(world, cause, cancelled, retries):
     if cancelled:
         world.cancel(job)
     world.exit(job, 1, cause=cause)
+    free = cause in ("node_fault", "port_taken", "preempted")
     if cancelled or cause == "cancelled":
         assert world.state_of(job) == "cancelled"
     else:
-        assert world.state_of(job) == ("pending" if retries or cause == "node_fault" else "failed")
+        assert world.state_of(job) == ("pending" if retries or free else "failed")

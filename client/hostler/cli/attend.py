@@ -8,14 +8,16 @@ from hostler.cli.terminal import say, write_output
 from hostler.client import Client, HostlerError, Job, JobState
 
 _SAY_WHY_AFTER_S = 1.0
+# A job that runs may yet be preempted.
+_LOOK_AGAIN_S = 3.0
 
 
-def follow(client: Client, job_id: int, tail: int | None = None) -> Job:
+def follow(client: Client, job_id: int, tail: int | None = None, member: int | None = None) -> Job:
     """Streams the output and, while there is none because the job waits, says why."""
     done = threading.Event()
     threading.Thread(target=_explain_waiting, args=(client, job_id, done), daemon=True).start()
     try:
-        write_output(client.logs(job_id, follow=True, tail=tail))
+        write_output(client.logs(job_id, follow=True, tail=tail, member=member))
     finally:
         done.set()
     return client.wait(job_id)
@@ -78,14 +80,13 @@ class Interrupts:
 
 
 def _explain_waiting(client: Client, job_id: int, done: threading.Event) -> None:
-    said = None
-    while not done.wait(_SAY_WHY_AFTER_S):
+    said, pause_s = None, _SAY_WHY_AFTER_S
+    while not done.wait(pause_s):
         try:
             job = client.job(job_id)
         except HostlerError:
             return
-        if job.state != JobState.PENDING:
-            return
-        if job.reason != said:
+        pause_s = _SAY_WHY_AFTER_S if job.state == JobState.PENDING else _LOOK_AGAIN_S
+        if job.state in (JobState.PENDING, JobState.SUSPENDED) and job.reason != said:
             said = job.reason
-            say(f"job {job_id} is {said}")
+            say(f"job {job_id} is {f'{job.state}: ' * said.startswith('made')}{said}")

@@ -48,7 +48,7 @@ def up(
     settings: Settings = None,
 ) -> None:
     """Run a whole cluster on this machine, in the foreground. Stopping it leaves jobs running."""
-    _require_linux()
+    require_linux()
     from hostler.local.up import up as run_cluster
     from hostler.proto.config import load
 
@@ -98,14 +98,14 @@ def service(
 
 
 def _become(name: str, config_file: Path | None, settings: list[str]) -> None:
-    _require_linux()
+    require_linux()
     arguments = [f"--set={setting}" for setting in settings] + (
         [f"--config={config_file}"] if config_file else []
     )
     os.execv(sys.executable, [sys.executable, "-P", "-m", f"hostler.{name}", *arguments])
 
 
-def _require_linux() -> None:
+def require_linux() -> None:
     if sys.platform != "linux":
         raise UserError("a cluster runs on Linux; from here, use one through HOSTLER_URL and HOSTLER_TOKEN")
 

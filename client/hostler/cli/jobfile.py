@@ -33,6 +33,8 @@ def build(
     elif file is None:
         raise UserError("name a command, as in `-- python train.py`, or a job file")
     request.setdefault("command", None)
+    if user := os.environ.get("HOSTLER_USER"):
+        request.setdefault("user", user)
     try:
         if isinstance(workdir := request.get("workdir"), str) and file is not None:
             request["workdir"] = os.path.abspath(file.parent / os.path.expanduser(workdir))

@@ -87,13 +87,16 @@ def logs(
     tail: Annotated[
         int | None, typer.Option("--tail", "-n", metavar="N", help="Begin N lines from the end.")
     ] = None,
+    member: Annotated[
+        int | None, typer.Option(metavar="N", help="Of a gang, only this member's output, from 0.")
+    ] = None,
 ) -> None:
     """Print a job's output."""
     client = Client()
     if follow:
-        job = attend.follow(client, job_id, tail)
+        job = attend.follow(client, job_id, tail, member)
     else:
-        terminal.write_output(client.logs(job_id, tail=tail))
+        terminal.write_output(client.logs(job_id, tail=tail, member=member))
         job = client.job(job_id)
     if job.state == JobState.FAILED:
         attend.say_ending(job, with_last_lines=False)

@@ -20,9 +20,13 @@ _METAVARS = {
     **dict.fromkeys(["grace", "time_limit"], "DURATION"),
     "cpus": "N|auto",
     "workdir": "DIR",
+    "progress": "REGEX",
 }
 _COMMAND_HELP = "A command and its arguments, after all the flags; or a YAML or JSON job file."
-_OTHER_HELP = {"workdir": "Where the command runs. The default is the current directory."}
+_OTHER_HELP = {
+    "workdir": "Where the command runs. The default is the current directory.",
+    "user": "Whose job it is, for fair shares and for ranking. The default is $HOSTLER_USER, or admin.",
+}
 
 
 class JobCommand(TyperCommand):

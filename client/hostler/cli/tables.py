@@ -2,11 +2,11 @@
 
 import shlex
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from hostler.cli.terminal import cell, table
 from hostler.client import Job, JobEvent, JobState, Member, Node
+from hostler.proto.text import count
 from hostler.proto.units import format_duration, format_size
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _COLOURS = {
     "pending": "yellow",
     "running": "cyan",
+    "suspended": "magenta",
     "stopping": "yellow",
     "succeeded": "green",
     "failed": "red",
@@ -49,6 +50,7 @@ def jobs(listed: Sequence[Job], width: int) -> "RenderableType":
 
 def job(shown: Job, events: Sequence[JobEvent]) -> list["RenderableType"]:
     asked = [
+        f"nodes {shown.nodes}" if shown.nodes > 1 else "",
         f"gpus {shown.gpus}" if shown.gpus else "",
         f"gpu_memory {format_size(shown.gpu_memory_mib)}" if shown.gpu_memory_mib else "",
         f"gpu_model {shown.gpu_model}" if shown.gpu_model else "",
@@ -56,6 +58,7 @@ def job(shown: Job, events: Sequence[JobEvent]) -> list["RenderableType"]:
         f"memory {format_size(shown.memory_mib)}" if shown.memory_mib else "",
         f"time_limit {format_duration(shown.time_limit_s)}" if shown.time_limit_s else "",
         f"retries {shown.retries}" if shown.retries else "",
+        f"preempt {shown.preempt}" if shown.preempt != "auto" else "",
     ]
     facts = {
         "Job": f"{shown.id} {shown.name}",
@@ -63,7 +66,10 @@ def job(shown: Job, events: Sequence[JobEvent]) -> list["RenderableType"]:
         "Reason": shown.reason,
         "Exit code": shown.exit_code,
         "Progress": _progress(shown) if shown.progress else None,
-        "Rank": None if shown.rank is None else f"{shown.rank:,.0f} (lower goes first)",
+        "Rank": None if shown.rank is None else f"{shown.rank:,.1f} (lower goes first)",
+        "Ranked by": shown.rank_reason,
+        "Preemptible": shown.preemptible,
+        "Preempted": count(shown.preemptions, "time") if shown.preemptions else None,
         "Run time": _run_time(shown) if shown.attempts else None,
         "GPU time": format_duration(shown.attained_gpu_s) if shown.attained_gpu_s else None,
         "User": f"{shown.user}, team {shown.team}" if shown.team else shown.user,
@@ -107,7 +113,9 @@ def nodes(listed: Sequence[Node]) -> list["RenderableType"]:
             f"{format_size(gpu.memory_booked_mib)}/{format_size(gpu.memory_mib)}",
             _size(gpu.memory_used_mib),
             _percent(gpu.utilisation_percent),
-            (", ".join(map(str, gpu.jobs)) or "-") + (" (shared)" if gpu.shared else ""),
+            (", ".join(map(str, gpu.jobs)) or "-")
+            + (" (shared)" if gpu.shared else "")
+            + (f" ({', '.join(map(str, gpu.suspended))} suspended)" if gpu.suspended else ""),
         )
         for node in listed
         for gpu in node.gpus
@@ -117,13 +125,22 @@ def nodes(listed: Sequence[Node]) -> list["RenderableType"]:
             "",
             table(["NODE", "GPU", "MODEL", "MEMORY", "USED", "BUSY", "JOBS"], gpu_rows, wrapping=(2, -1)),
         ]
-    notes = [
-        f"{node.name}: {note}"
-        for node in listed
-        for note in [node.reason, *(g.fault and f"GPU {g.index}: {g.fault}" for g in node.gpus), *node.notes]
-        if note
-    ]
+    notes = [f"{node.name}: {note}" for node in listed for note in _notes(node)]
+    storages = {node.storage for node in listed}
+    if len(listed) > len(storages) > 1:
+        groups = (
+            ", ".join(node.name for node in listed if node.storage == each) for each in sorted(storages)
+        )
+        notes.append(f"Checkpoint roots are shared within: {'; '.join(groups)}")
+    elif len(listed) > 1:
+        notes.append(f"{'All' if len(storages) == 1 else 'No'} nodes share a checkpoint root")
     return [*parts, cell("\n" + "\n".join(notes), "dim")] if notes else parts
+
+
+def _notes(node: Node) -> list[str]:
+    faults = (f"GPU {gpu.index}: {gpu.fault}" for gpu in node.gpus if gpu.fault)
+    unable = {f"{gpu.model} cannot suspend jobs: {gpu.no_suspend}" for gpu in node.gpus if gpu.no_suspend}
+    return [*filter(None, [node.reason]), *faults, *sorted(unable), *node.notes]
 
 
 def _state(state: JobState | str) -> "Text":
@@ -132,6 +149,7 @@ def _state(state: JobState | str) -> "Text":
 
 def _gpus(shown: Job) -> str:
     asked = format_size(shown.gpu_memory_mib) if shown.gpu_memory_mib else str(shown.gpus or "-")
+    asked = f"{shown.nodes}x{asked}" if shown.nodes > 1 and asked != "-" else asked
     members = shown.attempts[-1].members if shown.attempts else []
     return f"{asked} emulated" if any(gpu.emulated for member in members for gpu in member.gpus) else asked
 
@@ -142,11 +160,7 @@ def _progress(shown: Job) -> str:
 
 
 def _run_time(shown: Job) -> str:
-    now = datetime.now(UTC)
-    spans = [
-        ((attempt.finished_at or now) - attempt.started_at).total_seconds() for attempt in shown.attempts
-    ]
-    return format_duration(max(0.0, sum(spans))) if spans else "-"
+    return format_duration(shown.run_s) if shown.attempts else "-"
 
 
 def _member(member: Member) -> str:

@@ -96,16 +96,21 @@ class Client:
         body = {"signal": signal, "grace": grace, "force": force}
         return self._call(Job, "POST", f"/v1/jobs/{int(job_id)}/cancel", body=body)
 
-    def logs(self, job_id: int, *, follow: bool = False, tail: int | None = None) -> Iterator[bytes]:
-        """The output as it was written, in pieces that may end in the middle of a line or a character."""
+    def logs(
+        self, job_id: int, *, follow: bool = False, tail: int | None = None, member: int | None = None
+    ) -> Iterator[bytes]:
+        """The output as it was written, in pieces that may end in the middle of a line or a character.
+
+        Of a gang, that of all members or of the one `member`.
+        """
         path = f"/v1/jobs/{int(job_id)}/logs"
         if not follow:
             self.job(job_id)  # a stream cannot be repeated halfway, so this does the waiting for the gateway
-            with self._transport.open("GET", path, {"tail": tail}) as response:
+            with self._transport.open("GET", path, {"tail": tail, "member": member}) as response:
                 while data := response.read1(1 << 16):
                     yield data
             return
-        query: dict[str, object] = {"tail": tail}
+        query: dict[str, object] = {"tail": tail, "member": member}
         retry_s = self._retry_s
         while True:
             data, headers = self._transport.request("GET", f"{path}/page", retry_s, query)
@@ -113,7 +118,7 @@ class Client:
                 yield data
             if NEXT_CURSOR_HEADER not in headers:
                 return
-            query = {"cursor": headers[NEXT_CURSOR_HEADER], "wait": f"{_POLL_S}s"}
+            query = {"cursor": headers[NEXT_CURSOR_HEADER], "wait": f"{_POLL_S}s", "member": member}
             retry_s = _PATIENCE * self._retry_s
 
     def events(self, job_id: int) -> list[JobEvent]:

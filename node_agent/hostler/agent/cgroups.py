@@ -37,16 +37,34 @@ class Cgroup(Struct, frozen=True):
             cpuset = Path(self.cpuset)
             if self.version == 1:  # which admits no process until it has memory nodes
                 (cpuset / "cpuset.mems").write_text((cpuset.parent / "cpuset.mems").read_text())
-            (cpuset / "cpuset.cpus").write_text(",".join(map(str, cores)))
-        if self.memory:
-            limit = str(memory_mib << 20)
-            if self.version == 1:
-                files = {"memory.limit_in_bytes": limit, "memory.memsw.limit_in_bytes": limit}
-            else:
-                files = {"memory.max": limit, "memory.swap.max": "0"}
-            for name, value in files.items():
-                if (path := Path(self.memory, name)).exists():  # swap is not always accounted
-                    path.write_text(value)
+        self.pin(cores)
+        self.resize(memory_mib)
+
+    def pin(self, cores: Sequence[int]) -> None:
+        if self.cpuset:
+            Path(self.cpuset, "cpuset.cpus").write_text(",".join(map(str, cores)))
+
+    def resize(self, memory_mib: int) -> None:
+        """Never below what the kernel could not reclaim, where v2 would kill. There v1 raises OSError."""
+        limit = memory_mib << 20
+        if self.version == 1:
+            files = [("memory.limit_in_bytes", limit), ("memory.memsw.limit_in_bytes", limit)]
+            if limit > self._counter("memory.limit_in_bytes"):  # the first may never exceed the second
+                files.reverse()
+        elif self._counter("memory.current") - self._counter("memory.stat", "file ") > limit:
+            return
+        else:
+            files = [("memory.max", limit), ("memory.swap.max", 0)]
+        for name, value in files:
+            if self.memory and (path := Path(self.memory, name)).exists():  # swap is not always accounted
+                path.write_text(str(value))
+
+    def freeze(self, frozen: bool) -> bool:
+        """False where that cannot be done. A v1 freezer is not used: what it holds cannot be killed."""
+        if self.version == 1 or not (path := Path(self.main, "cgroup.freeze")).exists():
+            return False
+        path.write_text(str(int(frozen)))
+        return True
 
     def enter(self) -> None:
         for directory in self._directories:

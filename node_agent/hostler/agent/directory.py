@@ -2,10 +2,12 @@
 
 It is a stored format, because a shim outlives the agent that started it, and that agent's version.
 
-    brief.json    what to run; written by the agent before the shim starts
+    brief.json    what to run; written by the agent before the shim starts, and when cores change
     lock          held by the shim for as long as it lives
     status.json   written by the shim before it starts the job, and again as progress is made
     stop.json     written by the agent, which then writes a byte to the FIFO `wake`
+    makeway.json  likewise, for a preemption that may come to nothing
+    finished      made by the job, to say that its work is done
     exit.json     written once nothing of the job is alive
     settled       the ledger has the exit, so only the output is still wanted
     log.N         the output from byte N on
@@ -21,7 +23,7 @@ from msgspec import Struct
 
 from hostler.agent.cgroups import Cgroup
 from hostler.proto.files import is_locked, write_atomically
-from hostler.proto.job import Exit, Launch, Progress, Stop
+from hostler.proto.job import Answer, Exit, Launch, MakeWay, Progress, Stop
 
 T = TypeVar("T")
 
@@ -41,12 +43,16 @@ class Brief(Struct, frozen=True, kw_only=True):
     cores: tuple[int, ...]
     cgroup: Cgroup | None
     log_limit_mib: int
+    emulator_dir: str | None = None
+    driver_timeout_s: float = 10.0
 
 
 class Status(Struct, frozen=True):
     shim_pid: int
     started_at: float
     progress: Progress | None = None
+    polls: bool = False
+    answer: Answer | None = None
 
 
 class MemberDir:
@@ -56,6 +62,7 @@ class MemberDir:
         self.lock = path / "lock"
         self.wake = path / "wake"
         self.settled = path / "settled"
+        self.finished = path / "finished"
         self.shim_log = path / "shim.log"
 
     @property
@@ -69,7 +76,7 @@ class MemberDir:
         except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
             return None
 
-    def write(self, value: Brief | Status | Stop | Exit, *, durable: bool = False) -> None:
+    def write(self, value: Brief | Status | Stop | MakeWay | Exit, *, durable: bool = False) -> None:
         write_atomically(self._file(type(value)), msgspec.json.encode(value), durable=durable)
 
     @property

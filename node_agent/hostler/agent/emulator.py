@@ -1,21 +1,24 @@
 """A stand-in GPU with memory and compute, shared between processes through a directory.
 
-    UUID/memory    the card's size in MiB; locked while an allocation is decided
-    UUID/busy      nanoseconds computed so far; locked by whoever is computing
-    UUID/PID.mib   what a process holds; locked by it, so that it is freed however the process ends
+    UUID/memory     the card's size in MiB; locked while an allocation is decided
+    UUID/busy       nanoseconds computed so far; locked by whoever is computing
+    UUID/PID.mib    what a process holds; locked by it, so that it is freed however the process ends
+    UUID/PID.state  as in CUDA's checkpoint API, and 0 if it is empty; share-locked during each of its calls
 
-The tests' fake NVML library reads the same files.
+The tests' fake NVML and CUDA libraries use the same files.
 """
 
 import contextlib
 import fcntl
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from hostler.proto.files import is_locked, write_atomically
 
 DIR_VARIABLE = "HOSTLER_EMULATED_GPUS"
+RUNNING, LOCKED, CHECKPOINTED = range(3)
 _SLICE_S = 0.05
 
 
@@ -47,12 +50,12 @@ class Card:
         return int((self.path / "memory").read_text())
 
     def holders(self) -> dict[int, int]:
-        """MiB by process id."""
+        """MiB by process id. What is checkpointed is not on the card."""
         held = {}
         for path in self.path.glob("*.mib"):
             with contextlib.suppress(OSError, ValueError):
-                if is_locked(path):
-                    held[int(path.stem)] = int(path.read_text())
+                if self.state(int(path.stem)) in (RUNNING, LOCKED):
+                    held[int(path.stem)] = int(path.read_text() or 0)
         return held
 
     def busy_ns(self) -> int:
@@ -61,23 +64,13 @@ class Card:
         return 0
 
     def allocate(self, mib: int) -> None:
-        with (self.path / "memory").open() as memory:
-            fcntl.flock(memory, fcntl.LOCK_EX)
-            holders = self.holders()
-            for path in self.path.glob("*.mib"):
-                if int(path.stem) not in holders:
-                    path.unlink()
-            if mib > (free_mib := self.memory_mib - sum(holders.values())):
-                raise OutOfGpuMemoryError(f"the emulated GPU has {free_mib} MiB free, not {mib}")
-            if self._held is None:
-                self._held = os.open(self.path / f"{os.getpid()}.mib", os.O_RDWR | os.O_CREAT, 0o600)
-                fcntl.flock(self._held, fcntl.LOCK_EX)
-            os.pwrite(self._held, b"%20d" % (holders.get(os.getpid(), 0) + mib), 0)
+        with self._call() as held, self._room_for(mib):
+            os.pwrite(held, b"%20d" % (self.holders().get(os.getpid(), 0) + mib), 0)
 
     def compute(self, seconds: float) -> None:
         """Has the card to itself for this long in all, a slice at a time, as tenants of a real one do."""
         while seconds > 0:
-            with (self.path / "busy").open("r+b", buffering=0) as busy:
+            with self._call(), (self.path / "busy").open("r+b", buffering=0) as busy:
                 fcntl.flock(busy, fcntl.LOCK_EX)
                 began = time.monotonic()
                 time.sleep(min(seconds, _SLICE_S))
@@ -85,3 +78,59 @@ class Card:
                 busy.write(b"%20d" % (self.busy_ns() + spent_s * 1e9))
             seconds -= spent_s
             time.sleep(0.0005)  # flock is not fair: without a pause the same process takes it again
+
+    def state(self, pid: int) -> int | None:
+        """None for a process that has never used the card."""
+        with contextlib.suppress(FileNotFoundError):
+            if is_locked(self.path / f"{pid}.mib"):
+                return int((self.path / f"{pid}.state").read_text() or RUNNING)
+        return None
+
+    def set_state(self, pid: int, state: int) -> None:
+        with (self.path / f"{pid}.state").open("r+b", buffering=0) as file:
+            file.write(b"%d" % state)
+
+    def lock(self, pid: int, timeout_s: float) -> None:
+        """Returns once the process is in none of its calls, and can begin no other."""
+        self.set_state(pid, LOCKED)
+        deadline = time.monotonic() + timeout_s
+        with (self.path / f"{pid}.state").open() as file:
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                time.sleep(0.005)
+        self.set_state(pid, RUNNING)
+        raise TimeoutError
+
+    def restore(self, pid: int) -> None:
+        with self._room_for(int((self.path / f"{pid}.mib").read_text() or 0)):
+            self.set_state(pid, LOCKED)
+
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[int]:
+        """Blocks while this process is locked or checkpointed."""
+        if self._held is None:
+            with (self.path / "memory").open() as memory:
+                fcntl.flock(memory, fcntl.LOCK_EX)
+                for path in self.path.glob("*.mib"):
+                    if not is_locked(path):
+                        path.with_suffix(".state").unlink(missing_ok=True)
+                        path.unlink()
+                (self.path / f"{os.getpid()}.state").touch()
+                self._held = os.open(self.path / f"{os.getpid()}.mib", os.O_RDWR | os.O_CREAT, 0o600)
+                fcntl.flock(self._held, fcntl.LOCK_EX)
+        while True:
+            with (self.path / f"{os.getpid()}.state").open() as gate:
+                fcntl.flock(gate, fcntl.LOCK_SH)
+                if int(gate.read() or RUNNING) == RUNNING:
+                    yield self._held
+                    return
+            time.sleep(0.01)
+
+    @contextlib.contextmanager
+    def _room_for(self, mib: int) -> Iterator[None]:
+        with (self.path / "memory").open() as memory:
+            fcntl.flock(memory, fcntl.LOCK_EX)
+            if mib > (free_mib := self.memory_mib - sum(self.holders().values())):
+                raise OutOfGpuMemoryError(f"the emulated GPU has {free_mib} MiB free, not {mib}")
+            yield

@@ -3,10 +3,10 @@
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
-from hostler.agent import emulator
-from hostler.agent.directory import MARK_VARIABLE, Brief
+from hostler.agent import control, emulator
+from hostler.agent.directory import MARK_VARIABLE, Brief, MemberDir
+from hostler.proto.job import Gang
 
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH")
 _THREAD_COUNTS = (
@@ -21,19 +21,17 @@ _THREAD_COUNTS = (
     "TF_NUM_INTRAOP_THREADS",
 )
 
+# Without the second, rich draws nothing into a pipe until it is done. It draws Lightning's default bar.
+READABLE_OUTPUT = {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "1"}
+
 
 def inherited() -> dict[str, str]:
     return {"PATH": os.defpath} | {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
 
-def for_job(
-    key: str, brief: Brief, asked: Mapping[str, str], node: str, emulator_dir: Path
-) -> dict[str, str]:
+def for_job(directory: MemberDir, brief: Brief, asked: Mapping[str, str], node: str) -> dict[str, str]:
     launch = brief.launch
-    defaults = dict.fromkeys(_THREAD_COUNTS, str(launch.cpus)) | {
-        "PYTHONUNBUFFERED": "1",
-        "PWD": brief.workdir,
-    }
+    defaults = dict.fromkeys(_THREAD_COUNTS, str(launch.cpus)) | READABLE_OUTPUT | {"PWD": brief.workdir}
     ours = {
         "HOSTLER_JOB_ID": str(launch.job),
         "HOSTLER_ATTEMPT": str(launch.attempt),
@@ -41,13 +39,24 @@ def for_job(
         "HOSTLER_CHECKPOINT_DIR": brief.checkpoint_dir,
         "HOSTLER_NODE": node,
         "HOSTLER_PYTHON": sys.executable,
-        MARK_VARIABLE: key,
+        "HOSTLER_FINISHED_FILE": str(directory.finished),
+        MARK_VARIABLE: directory.key,
         "CUDA_VISIBLE_DEVICES": ",".join(launch.gpus),
     }
+    if gang := launch.gang:
+        defaults |= _for_torchrun(gang, len(launch.gpus))
+        ours["HOSTLER_CONTROL"] = control.variable(gang, gang.control_port)
     if launch.gpu_memory_mib:
         ours["HOSTLER_GPU_MEMORY_MIB"] = str(launch.gpu_memory_mib)
         # Or JAX and TensorFlow would take most of the card as they start.
         defaults |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-    if any((emulator_dir / uuid).exists() for uuid in launch.gpus):
-        ours[emulator.DIR_VARIABLE] = str(emulator_dir)
+    if brief.emulator_dir:
+        ours[emulator.DIR_VARIABLE] = brief.emulator_dir
     return inherited() | defaults | dict(asked) | ours
+
+
+def _for_torchrun(gang: Gang, gpus: int) -> dict[str, str]:
+    """Not LOCAL_RANK or WORLD_SIZE, from which Lightning would conclude that its workers are started."""
+    place = {"MASTER_ADDR": gang.address, "MASTER_PORT": str(gang.port), "NODE_RANK": str(gang.rank)}
+    flags = place | {"NNODES": str(gang.size), "NPROC_PER_NODE": str(max(1, gpus))}
+    return place | {f"PET_{name}": value for name, value in flags.items()}

@@ -29,6 +29,10 @@ def ended(brief: Brief, returncode: int, cause: Cause | None) -> Exit:
         reason = f"it reached its time limit of {format_duration(launch.time_limit_s or 0)}"
     elif cause == "stopped":
         reason = "it was stopped on its node"
+    elif cause == "preempted":
+        reason = f"it made way ({'killed' if returncode == -signal.SIGKILL else f'exit code {code}'})"
+    elif cause == "finished":
+        reason = "exit code 0"
     elif cause == "cancelled":
         reason = "cancelled on its node"
     elif returncode < 0:
@@ -61,6 +65,14 @@ def not_started(reason: str, code: int | None = None) -> Exit:
 
 def node_fault(why: object) -> Exit:
     return Exit("node_fault", None, f"the node could not prepare it: {why}", time.time())
+
+
+def port_taken(port: int) -> Exit:
+    return Exit("port_taken", None, f"another program has port {port}", time.time())
+
+
+def not_restored(why: str) -> Exit:
+    return lost(f"its GPU memory could not be brought back after a suspension: {why}")
 
 
 def stopped_before_start() -> Exit:

@@ -3,22 +3,26 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
+from msgspec.structs import replace
 
+from hostler.agent import tree
 from hostler.agent.drivers import Driver, Emulated, Nvml, Sample
+from hostler.agent.suspend import ability
 from hostler.proto.config import AgentConfig
 from hostler.proto.messages import HEARTBEAT_S, GpuUse
 from hostler.proto.node import Gpu
 
 _START_WITHIN_S = 120
 _ANSWER_WITHIN_S = 5
-_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
+
+T = TypeVar("T")
 
 
 class GpuWatch:
@@ -27,9 +31,10 @@ class GpuWatch:
         self.notes: list[str] = []
         self.driver_version: str | None = None
         self._shim_pids = shim_pids
+        self._no_suspend: dict[str, str] = {}
         self._latest: dict[str, tuple[GpuUse, float]] = {}
 
-    async def start(self, config: AgentConfig, emulator_dir: Path, agent_id: str) -> None:
+    async def start(self, config: AgentConfig, home: Path, agent_id: str) -> None:
         drivers: list[Driver] = []
         real_count = 0
         if config.gpus != "none":
@@ -40,7 +45,8 @@ class GpuWatch:
             else:
                 drivers.append(nvml)
                 self.notes, self.driver_version, real_count = nvml.notes, nvml.version, nvml.count
-        drivers.append(Emulated(config, emulator_dir, agent_id, real_count))
+                self._no_suspend = await _in_daemon_thread(lambda: ability.find(config, home, nvml))
+        drivers.append(Emulated(config, home / "emulated", agent_id, real_count))
         for driver in drivers:
             for gpu in driver.gpus:
                 self.gpus.append(gpu)
@@ -50,11 +56,13 @@ class GpuWatch:
     def uses(self) -> dict[str, GpuUse]:
         stuck = GpuUse(fault=f"the driver has not answered for over {_ANSWER_WITHIN_S}s")
         oldest = time.monotonic() - HEARTBEAT_S - _ANSWER_WITHIN_S
-        return {uuid: use if at > oldest else stuck for uuid, (use, at) in self._latest.items()}
+        return {
+            uuid: replace(use if at > oldest else stuck, no_suspend=self._no_suspend.get(uuid))
+            for uuid, (use, at) in self._latest.items()
+        }
 
     def _watch(self, driver: Driver, gpu: Gpu) -> None:
-        # In a container, NVML may give the host's process ids.
-        pids_are_ours = gpu.emulated or os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE
+        pids_are_ours = gpu.emulated or tree.in_first_namespace()
         while True:
             sample = driver.sample(gpu)
             ours_mib = self._ours_mib(sample) if pids_are_ours else None
@@ -75,9 +83,9 @@ class GpuWatch:
         return ours_mib
 
 
-async def _in_daemon_thread(call: Callable[[], Nvml]) -> Nvml:
+async def _in_daemon_thread(call: Callable[[], T]) -> T:
     """An executor's thread would be waited for at exit."""
-    future: concurrent.futures.Future[Nvml] = concurrent.futures.Future()
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def run() -> None:
         if future.set_running_or_notify_cancel():

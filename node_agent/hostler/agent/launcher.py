@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hostler.agent import cores, environment
 from hostler.agent.cgroups import Cgroup
 from hostler.agent.directory import Brief, MemberDir
@@ -26,14 +28,12 @@ class Launcher:
     checkpoints_shared: bool
     emulator_dir: Path
     log_limit_mib: int
-    on_exit: Callable[[], None]
+    driver_timeout_s: float
+    on_news: Callable[[], None]
 
     def brief(self, key: str, ledger: str, launch: Launch, taken: Collection[int]) -> Brief:
-        near = {gpu.numa for gpu in self.node.gpus if gpu.uuid in launch.gpus and gpu.numa is not None}
-        # None may be free if the node was restarted with fewer cores after this member was booked.
-        slots = cores.pick(self.slots, taken, launch.cpus, near) or cores.pick(
-            self.slots, (), launch.cpus, near
-        )
+        slots, real_cores = self._pick(launch, taken)
+        emulated = any(gpu.emulated for gpu in self.node.gpus if gpu.uuid in launch.gpus)
         checkpoint_dir = str(self.checkpoint_root / ledger / str(launch.job))
         return Brief(
             ledger=ledger,
@@ -41,10 +41,27 @@ class Launcher:
             workdir=launch.workdir or checkpoint_dir,
             checkpoint_dir=checkpoint_dir,
             slots=slots,
-            cores=tuple(sorted({self.slots[slot].id for slot in slots})),
+            cores=real_cores,
             cgroup=self.cgroup and self.cgroup.child(f"hostler-{key}"),
             log_limit_mib=self.log_limit_mib,
+            emulator_dir=str(self.emulator_dir) if emulated else None,
+            driver_timeout_s=self.driver_timeout_s,
         )
+
+    def with_free_cores(self, brief: Brief, taken: Collection[int]) -> Brief:
+        """For a member that resumes: its own cores if they are free, and otherwise others."""
+        if all(slot < len(self.slots) and slot not in taken for slot in brief.slots):
+            return brief
+        slots, real_cores = self._pick(brief.launch, taken)
+        return replace(brief, slots=slots, cores=real_cores)
+
+    def _pick(self, launch: Launch, taken: Collection[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        near = {gpu.numa for gpu in self.node.gpus if gpu.uuid in launch.gpus and gpu.numa is not None}
+        # None may be free if the node was restarted with fewer cores after this member was booked.
+        slots = cores.pick(self.slots, taken, launch.cpus, near) or cores.pick(
+            self.slots, (), launch.cpus, near
+        )
+        return slots, tuple(sorted({self.slots[slot].id for slot in slots}))
 
     def start(
         self, directory: MemberDir, brief: Brief, asked_env: Mapping[str, str]
@@ -53,7 +70,7 @@ class Launcher:
         directory.path.mkdir(mode=0o700)
         directory.write(brief)
         os.mkfifo(directory.wake, 0o600)
-        env = environment.for_job(directory.key, brief, asked_env, self.node.name, self.emulator_dir)
+        env = environment.for_job(directory, brief, asked_env, self.node.name)
         shim_env = environment.inherited() | {n: v for n, v in os.environ.items() if n.startswith("PYTHON")}
         # Locked before the shim exists, so there is no moment at which a live shim looks dead.
         lock = try_lock(directory.lock)
@@ -75,17 +92,18 @@ class Launcher:
                 )
         finally:
             os.close(lock)
-        self._notice_exit(shim)
+        self._listen_to(shim)
         return shim
 
-    def _notice_exit(self, shim: "subprocess.Popen[bytes]") -> None:
-        """The shim prints nothing, so its standard output becomes readable only as it ends."""
+    def _listen_to(self, shim: "subprocess.Popen[bytes]") -> None:
+        """The shim's standard output becomes readable when it has an answer, and as it ends."""
         assert shim.stdout is not None
         pipe, loop = shim.stdout, asyncio.get_running_loop()
 
-        def closed() -> None:
-            loop.remove_reader(pipe.fileno())
-            pipe.close()
-            self.on_exit()
+        def readable() -> None:
+            if not os.read(pipe.fileno(), 4096):
+                loop.remove_reader(pipe.fileno())
+                pipe.close()
+            self.on_news()
 
-        loop.add_reader(pipe.fileno(), closed)
+        loop.add_reader(pipe.fileno(), readable)

@@ -15,7 +15,7 @@ import structlog
 from hostler.agent import exits, output, tree
 from hostler.agent.directory import Brief, MemberDir, Status
 from hostler.agent.launcher import Launcher
-from hostler.proto.job import Exit, Stop
+from hostler.proto.job import Exit, MakeWay, Stop
 from hostler.proto.messages import EXPIRY_S, MemberReport, Order, Orders
 from hostler.proto.text import count
 
@@ -34,8 +34,16 @@ class _Member:
     shim: "subprocess.Popen[bytes] | None" = None
     status: Status | None = None
     stop: Stop | None = None
+    make_way: MakeWay | None = None
     exit: Exit | None = None
     last_lines: str = ""
+
+    @property
+    def has_cores(self) -> bool:
+        answer, order = self.status and self.status.answer, self.make_way
+        return not (order and answer and answer.number == order.number and answer.state == "suspended") or (
+            order.resume
+        )
 
 
 def unsettled(root: Path) -> list[MemberDir]:
@@ -55,7 +63,9 @@ class Members:
         root.mkdir(mode=0o700, exist_ok=True)
         for directory in unsettled(root):
             if directory.shim_alive or directory.has_started or directory.read(Exit) is not None:
-                self._members[directory.key] = _Member(directory, directory.read(Brief))
+                self._members[directory.key] = _Member(
+                    directory, directory.read(Brief), make_way=directory.read(MakeWay)
+                )
                 log.info("adopted", member=directory.key)
             else:
                 shutil.rmtree(directory.path)  # its job never ran, so it can be ordered again
@@ -92,6 +102,8 @@ class Members:
             if order.key in self._members:
                 if order.stop:
                     self._stop(self._members[order.key], order.stop)
+                elif order.make_way and (may_launch or not order.make_way.resume):
+                    self._make_way(self._members[order.key], order.make_way, launcher)
             elif order.launched or order.stop or (order.launch and may_launch):
                 self._begin(order, orders.ledger, launcher)
 
@@ -115,6 +127,8 @@ class Members:
                 started_at=member.status.started_at if member.status else None,
                 cores=member.brief.cores if member.brief else (),
                 progress=member.status.progress if member.status else None,
+                polls=bool(member.status and member.status.polls),
+                answer=member.status.answer if member.status else None,
                 exit=member.exit,
                 last_lines=member.last_lines,
             )
@@ -148,13 +162,29 @@ class Members:
         elif order.launch is None or order.env is None:
             self._end(member, exits.not_started("its stored environment is gone"))
         else:
-            taken = {slot for other in self._running() if other.brief for slot in other.brief.slots}
-            member.brief = launcher.brief(order.key, ledger, order.launch, taken)
+            member.brief = launcher.brief(order.key, ledger, order.launch, self._taken_slots())
             try:
                 member.shim = launcher.start(member.directory, member.brief, order.env)
                 log.info("started", member=order.key, job=order.launch.job, cores=member.brief.cores)
             except OSError as error:
                 self._end(member, exits.node_fault(error))
+
+    def _taken_slots(self) -> set[int]:
+        return {slot for m in self._running() if m.brief and m.has_cores for slot in m.brief.slots}
+
+    def _make_way(self, member: _Member, order: MakeWay, launcher: Launcher) -> None:
+        if member.exit or member.brief is None or member.make_way == order:
+            return
+        # With the disk full, this is tried again with the next orders.
+        with contextlib.suppress(OSError):
+            if order.resume:
+                brief = launcher.with_free_cores(member.brief, self._taken_slots())
+                if brief != member.brief:
+                    member.directory.write(brief, durable=True)
+                    member.brief = brief
+            member.directory.write(order)
+            member.make_way = order
+            member.directory.ring()
 
     def _end(self, member: _Member, exit: Exit) -> None:
         member.exit, member.last_lines = exit, output.last_lines(member.directory.path)

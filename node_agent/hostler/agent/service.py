@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import structlog
+from msgspec.structs import replace
 
 from hostler.agent import cgroups, cores, output, retention, setup
 from hostler.agent.gpus import GpuWatch
@@ -38,11 +39,12 @@ async def serve(process: Process) -> None:
     agent_id = setup.claim(home)
     members = Members(home / "members")
     watch = GpuWatch(lambda: members.shim_pids)
-    await watch.start(config, home / "emulated", agent_id)
+    await watch.start(config, home, agent_id)
     containment = cgroups.find(config.containment)
     if config.containment not in ("auto", containment.name):
         raise UserError(f"agent.containment is {config.containment}, but there are {containment.note}")
     machine = cores.machine_cores()
+    checkpoint_root = setup.checkpoint_root(config, home)
     node = NodeInfo(
         name=setup.node_name(config, home, bool(members.reports()) or members.busy),
         agent_id=agent_id,
@@ -52,6 +54,8 @@ async def serve(process: Process) -> None:
         gpus=tuple(watch.gpus),
         containment=containment.name,
         driver=watch.driver_version,
+        address=await asyncio.to_thread(setup.address, process.config),
+        storage=setup.storage(checkpoint_root),
     )
     notes = watch.notes + ([containment.note] if containment.note else [])
     if node.cpus > len(machine):
@@ -61,11 +65,12 @@ async def serve(process: Process) -> None:
         node=node,
         slots=cores.slots_for(machine, node.cpus),
         cgroup=containment.parent,
-        checkpoint_root=setup.checkpoint_root(config, home),
+        checkpoint_root=checkpoint_root,
         checkpoints_shared=bool(config.checkpoint_root),
         emulator_dir=home / "emulated",
         log_limit_mib=int(config.log_limit),
-        on_exit=bell.ring,
+        driver_timeout_s=float(config.driver_timeout),
+        on_news=bell.ring,
     )
     log.info("node", name=node.name, cpus=node.cpus, gpus=len(node.gpus), by=containment.name, notes=notes)
     process.spawn(_prune(home / "members", config))
@@ -109,8 +114,13 @@ class Agent:
             if beat := time.monotonic() >= beat_at:
                 beat_at, cpu_percent = time.monotonic() + HEARTBEAT_S, psutil.cpu_percent()
             problem = self._members.problem or self._disk_problem()
-            if beat or (members, problem) != reported:
-                reported = (members, problem)
+            # A job may advance many times a second. That can wait for the heartbeat, once it has a rate.
+            news = [
+                (k, replace(m, progress=None), m.progress and bool(m.progress.per_s))
+                for k, m in members.items()
+            ]
+            if beat or (news, problem) != reported:
+                reported = (news, problem)
                 memory = psutil.virtual_memory()
                 report = Report(
                     node=self._node,

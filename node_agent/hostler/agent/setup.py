@@ -1,13 +1,16 @@
 """What the agent settles once, as it starts: who it is, and what it offers."""
 
+import contextlib
 import os
 import re
 import secrets
 import socket
 import tempfile
+import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from hostler.proto.config import AgentConfig
+from hostler.proto.config import AgentConfig, Config
 from hostler.proto.files import try_lock, write_atomically
 from hostler.proto.problems import UserError
 
@@ -45,6 +48,36 @@ def node_name(config: AgentConfig, home: Path, has_jobs: bool) -> str:
             raise UserError(f"this node has jobs as {kept!r}, so it cannot become {name!r} until they end")
         write_atomically(home / "name", name.encode(), durable=True)
     return name
+
+
+def address(config: Config) -> str:
+    """Unless it is set, the address from which this machine reaches NATS. Nothing is sent to find it."""
+    if config.agent.address:
+        return config.agent.address
+    url = urlsplit(config.bus.url)
+    try:
+        found = socket.getaddrinfo(url.hostname, url.port or 4222, type=socket.SOCK_DGRAM)
+        family, kind, _, _, server = min(found, key=lambda each: each[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(server)
+            return str(probe.getsockname()[0])
+    except (OSError, ValueError):
+        return socket.gethostname()
+
+
+def storage(root: Path) -> str:
+    """A name kept in the checkpoint root, so every node that has that directory reads the same one."""
+    path = root / ".hostler-storage"
+    try:
+        with contextlib.suppress(FileExistsError), path.open("x") as file:
+            file.write(secrets.token_hex(4))
+        for _ in range(50):  # another agent may have only just made it
+            if name := path.read_text(errors="replace").strip()[:32]:
+                return name
+            time.sleep(0.1)
+    except OSError as error:
+        raise UserError(f"agent.checkpoint_root: cannot use {path}: {error.strerror}") from None
+    raise UserError(f"agent.checkpoint_root: {path} is empty; delete it")
 
 
 def checkpoint_root(config: AgentConfig, home: Path) -> Path:

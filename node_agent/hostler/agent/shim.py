@@ -1,9 +1,10 @@
 """The parent of one member's processes: `python -m hostler.agent.shim DIRECTORY`.
 
-It needs neither the agent nor the bus. It keeps the output, reads progress, enforces the limits, and
-records the exit only when every descendant is dead. SIGINT makes it cancel the job. SIGTERM, as at a
-shutdown, stops the job too but lets it be retried. The job's environment comes on standard input, so
-that it is never kept on the node's disk.
+It needs neither the agent nor the bus. It keeps the output, reads progress, enforces the limits, makes way
+when told to, and records the exit only when every descendant is dead.
+
+SIGINT makes it cancel the job. SIGTERM, as at a shutdown, stops the job too but lets it be retried. The
+job's environment comes on standard input, so that it is never kept on the node's disk.
 """
 
 import contextlib
@@ -11,19 +12,30 @@ import ctypes
 import json
 import math
 import os
+import resource
 import select
+import selectors
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from hostler.agent import exits, tree
+import psutil
+
+from hostler.agent import control, exits, tree
 from hostler.agent.directory import Brief, MemberDir, Status
 from hostler.agent.output import CHUNK_BYTES, OutputWriter
-from hostler.agent.progress import ProgressReader
-from hostler.proto.job import Cause, Exit, Stop
+from hostler.agent.progress.reader import ProgressReader
+from hostler.agent.progress.signs import epochs_in
+from hostler.proto.job import Answer, Cause, Exit, Gang, MakeWay, Stop
+from hostler.proto.pattern import Pattern
+from hostler.proto.units import format_duration
+
+if TYPE_CHECKING:
+    from hostler.agent.suspend.suspender import Suspender
 
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -35,9 +47,20 @@ class Shim:
     def __init__(self, directory: MemberDir, brief: Brief) -> None:
         self._directory = directory
         self._brief = brief
-        self._launch = brief.launch
+        self._launch = launch = brief.launch
         self._writer = OutputWriter(directory.path, brief.log_limit_mib << 20)
-        self._reader = ProgressReader(brief.launch.epochs)
+        self._reader = ProgressReader(
+            launch.epochs or epochs_in(launch.command),
+            Pattern.parse(launch.progress, launch.epochs) if launch.progress else None,
+            lambda text: self._writer.write(f"\n[hostler: {text}]\n".encode()),
+        )
+        self._began = time.monotonic()
+        self._selector = selectors.DefaultSelector()
+        self._control: control.Control | None = None
+        self._suspender: Suspender | None = None
+        # The newest question whether it will make way, until when it may take, and the newest refusal.
+        self._asked = (0, math.inf)
+        self._refusal: Answer | None = None
         self._status = Status(os.getpid(), time.time())
         self._cause: Cause | None = None
         self._stop: Stop | None = None
@@ -47,6 +70,9 @@ class Shim:
         self._wake = os.open(directory.wake, os.O_RDWR | os.O_NONBLOCK)
         self._output, self._job_output = os.pipe()
         os.set_blocking(self._output, False)
+        os.set_blocking(sys.stdout.fileno(), False)
+        self._selector.register(self._output, selectors.EVENT_READ, self._copy_output)
+        self._selector.register(self._wake, selectors.EVENT_READ)
         self._signalled: Cause | None = None
         for number in _STOP_SIGNALS:
             signal.signal(number, self._on_signal)
@@ -56,6 +82,9 @@ class Shim:
     def run(self, env: dict[str, str]) -> Exit:
         if self._directory.read(Stop):
             return exits.stopped_before_start()
+        gang = self._launch.gang
+        if gang and gang.rank == 0 and (taken := self._open_ports(gang, env)):
+            return exits.port_taken(taken)
         command = self._launch.command
         shell = shutil.which("bash") or "/bin/sh"
         argv = [shell, "-c", command] if isinstance(command, str) else list(command)
@@ -87,14 +116,48 @@ class Shim:
         except subprocess.SubprocessError:
             return exits.node_fault("it cannot enter its cgroup")
         self._pid = job.pid
+        with contextlib.suppress(OSError, ValueError):  # for the connections of a large gang
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._watch()
+        ended_itself = self._returncode is not None
         self._kill_all()
+        if self._control:
+            self._control.hear_out()
         assert self._returncode is not None
         job.returncode = self._returncode
         if self._cause is None and self._brief.cgroup and self._brief.cgroup.oom_kills():
             self._cause = "out_of_memory"
         self._finish_output()
-        return exits.ended(self._brief, self._returncode, self._cause)
+        if self._suspender and self._suspender.ruined and self._cause is None:
+            return exits.not_restored(self._suspender.ruined)
+        return exits.ended(self._brief, self._returncode, self._final_cause(ended_itself))
+
+    def _open_ports(self, gang: Gang, env: dict[str, str]) -> int | None:
+        """The port that is taken, if one is. On one node nobody else has to know them, so any will do."""
+        try:
+            control.listen(gang.address, gang.port).close()
+        except OSError:
+            if gang.size > 1:
+                return gang.port
+            with control.listen(gang.address, 0) as spare:
+                ours = [name for name in ("MASTER_PORT", "PET_MASTER_PORT") if env[name] == str(gang.port)]
+                env |= dict.fromkeys(ours, str(spare.getsockname()[1]))
+        try:
+            self._control = control.Control(gang, self._selector, self._report)
+        except OSError:
+            return gang.control_port
+        env["HOSTLER_CONTROL"] = self._control.variable
+        return None
+
+    def _final_cause(self, ended_itself: bool) -> Cause | None:
+        """Exit code 0 does not mean that a job is done, if it knew that it was to make way."""
+        cause, stop = self._cause, self._stop
+        if cause is None and self._control and self._control.told:
+            cause = "preempted"
+        elif cause is None and stop and not ended_itself:
+            cause = "preempted" if stop.requeue else "stopped"
+        said_so = self._returncode == 0 and self._directory.finished.exists()
+        return "finished" if said_so and cause in (None, "preempted") else cause
 
     def _confine(self) -> None:
         """Runs in the job's process, before exec."""
@@ -110,57 +173,92 @@ class Shim:
 
     def _watch(self) -> None:
         """Returns when the command has ended, or when it is time to kill it."""
-        limit_at = time.monotonic() + (self._launch.time_limit_s or math.inf)
+        limit_s = self._launch.time_limit_s or math.inf
         look_at = 0.0
         while True:
-            pause_s = min(look_at, self._kill_at, limit_at) - time.monotonic()
-            readable, _, _ = select.select([self._output, self._wake], [], [], max(0.0, pause_s))
+            woken = False
+            for key, _ in self._selector.select(max(0.0, min(look_at, self._kill_at) - time.monotonic())):
+                if key.data:
+                    key.data()
+                else:
+                    woken = bool(os.read(self._wake, 4096))
             now = time.monotonic()
-            if self._output in readable:
-                self._copy_output()
-            if self._wake in readable:
-                os.read(self._wake, 4096)
-            elif now < min(look_at, self._kill_at, limit_at):
+            if not woken and now < min(look_at, self._kill_at):
                 continue
             self._reap()
             # A stopped shell dies at once, but what it started may be saving a checkpoint.
             if self._returncode is not None and not (
-                self._stop and tree.any_in_session(tree.descendants(), self._pid)
+                self._stop and self._stop.signal and tree.any_in_session(tree.descendants(), self._pid)
             ):
                 return
             if stop := self._directory.read(Stop):
-                self._begin_stop("stopped", stop)
+                self._begin_stop("preempted" if stop.requeue else "stopped", stop)
             elif self._signalled:
                 self._begin_stop(self._signalled, Stop("SIGTERM", self._launch.stop.grace_s))
-            if now >= limit_at:
-                limit_at = math.inf
-                if self._stop is None:
-                    self._begin_stop("time_limit", self._launch.stop)
+            elif self._stop is None and self._run_s() >= limit_s:
+                self._begin_stop("time_limit", self._launch.stop)
+            elif self._stop is None and (order := self._directory.read(MakeWay)):
+                self._make_way(order, now)
+            if self._suspender and self._suspender.ruined:
+                return
             if now >= look_at:
                 look_at = now + _LOOK_EVERY_S
-                self._save_progress()
+                self._reader.look(self._run_s())
                 if self._out_of_memory(now):
                     self._cause = self._cause or "out_of_memory"
                     return
+            self._save_status()
             if time.monotonic() >= self._kill_at:
                 return
 
+    def _run_s(self) -> float:
+        now = time.monotonic()
+        return now - self._began - (self._suspender.away_s(now) if self._suspender else 0.0)
+
+    def _processes(self) -> list[psutil.Process]:
+        return self._suspender.processes() if self._suspender else tree.descendants()
+
     def _begin_stop(self, cause: Cause, stop: Stop) -> None:
-        if stop != self._stop:
-            if self._stop is None or stop.signal != self._stop.signal:
-                tree.send(tree.descendants(), signal.Signals[stop.signal])
-            self._cause, self._stop = self._cause or cause, stop
-            self._kill_at = min(self._kill_at, time.monotonic() + stop.grace_s)
+        if stop == self._stop:
+            return
+        if self._control:
+            self._control.stop()
+        if stop.signal and (self._stop is None or stop.signal != self._stop.signal):
+            self._cause = self._cause or cause
+            tree.send(self._processes(), signal.Signals[stop.signal])
+        if self._suspender:
+            self._suspender.stop()
+        self._stop, self._kill_at = stop, min(self._kill_at, time.monotonic() + stop.grace_s)
+
+    def _make_way(self, order: MakeWay, now: float) -> None:
+        if order.how == "suspend":
+            if self._suspender is None:
+                from hostler.agent.suspend.suspender import Suspender  # most shims never need it
+
+                self._suspender = Suspender(self._brief, self._directory.path.parent, self._directory.ring)
+            self._suspender.obey(order, (self._directory.read(Brief) or self._brief).cores)
+        elif order.number > self._asked[0]:
+            self._asked = (order.number, now + self._launch.stop.grace_s)
+            if self._control:
+                self._control.stop()
+        elif now >= self._asked[1]:
+            # The answer to should_stop() stays True, as the job may be in the middle of saving.
+            self._asked = (order.number, math.inf)
+            grace = format_duration(self._launch.stop.grace_s)
+            reason = f"it did not exit within its grace of {grace} when should_stop() was to tell it"
+            self._refusal = Answer(
+                number=order.number, state="refused", at=time.time(), reason=reason, lasting=True
+            )
 
     def _out_of_memory(self, now: float) -> bool:
         """When the kernel kills one worker the rest often hang, so the whole job is ended."""
         cgroup = self._brief.cgroup
         if cgroup and cgroup.memory:
             return cgroup.oom_kills() > 0
-        if now < self._weigh_at:
+        if now < self._weigh_at or (self._suspender and self._suspender.busy):
             return False
         began = time.process_time()
-        over = tree.exceeds(tree.descendants(), self._launch.memory_mib)
+        over = tree.exceeds(self._processes(), self._launch.memory_mib)
         self._weigh_at = now + 50 * (time.process_time() - began)  # at most 2% of a core
         return over
 
@@ -191,22 +289,31 @@ class Shim:
     def _copy_output(self) -> None:
         data = os.read(self._output, CHUNK_BYTES)
         self._writer.write(data)
-        self._reader.feed(data, time.monotonic())
+        self._reader.feed(data, self._run_s())
+
+    def _report(self, done: float, epochs: int) -> None:
+        self._reader.report(done, epochs, self._run_s())
 
     def _finish_output(self) -> None:
         """The reads are counted, as a process that is not ours may have been handed the pipe."""
         with contextlib.suppress(BlockingIOError):
             for _ in range(_DRAIN_READS):
                 self._copy_output()
-        self._reader.finish(time.monotonic())
-        self._save_progress()
+        self._reader.finish(self._run_s())
+        self._save_status()
 
-    def _save_progress(self) -> None:
-        if self._reader.progress != self._status.progress:
-            status = Status(self._status.shim_pid, self._status.started_at, self._reader.progress)
+    def _save_status(self) -> None:
+        last = self._status
+        answers = filter(None, (self._refusal, self._suspender.answer if self._suspender else None))
+        answer = max(answers, key=lambda answer: answer.number, default=None)
+        polls = bool(self._control and self._control.polls)
+        status = Status(last.shim_pid, last.started_at, self._reader.progress, polls, answer)
+        if status != last:
             with contextlib.suppress(OSError):
                 self._directory.write(status)
                 self._status = status
+                if answer != last.answer:
+                    os.write(sys.stdout.fileno(), b".")
 
     def _on_signal(self, number: int, _: object) -> None:
         self._signalled = "cancelled" if number == signal.SIGINT else "stopped"

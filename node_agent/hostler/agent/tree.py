@@ -1,15 +1,20 @@
-"""Finding, weighing and signalling the processes of one member."""
+"""Finding, weighing, signalling and freezing the processes of one member."""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterable
+import signal
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import psutil
 
 from hostler.agent.cgroups import Cgroup
 from hostler.agent.directory import MARK_VARIABLE
+
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
+_STOPS_WITHIN_S = 2.0
 
 
 def descendants() -> list[psutil.Process]:
@@ -38,6 +43,54 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
+def is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def in_first_namespace() -> bool:
+    """Whether our process ids are the host's, which are the ones that NVML may give."""
+    return os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE
+
+
+def freeze(find: Callable[[], list[psutil.Process]], cgroup: Cgroup | None) -> None:
+    """Without a cgroup's freezer, parents are stopped first, so that none sees a child of its stop."""
+    if cgroup and cgroup.freeze(True):
+        return
+    deadline = time.monotonic() + _STOPS_WITHIN_S
+    while running := [process for process in find() if not _is_still(process)]:
+        send(running, signal.SIGSTOP)
+        if time.monotonic() > deadline:  # one that is stuck in the kernel stops as it comes out
+            return
+        time.sleep(0.002)
+
+
+def thaw(processes: Sequence[psutil.Process], cgroup: Cgroup | None) -> None:
+    if not (cgroup and cgroup.freeze(False)):
+        send(reversed(processes), signal.SIGCONT)
+
+
+def pin(processes: Iterable[psutil.Process], cores: Sequence[int], cgroup: Cgroup | None) -> None:
+    """Moves a frozen job and its shim to other cores. On the same ones, it keeps its own pinning."""
+    if os.sched_getaffinity(os.getpid()) == set(cores):
+        return
+    if cgroup:
+        with contextlib.suppress(OSError):
+            cgroup.pin(cores)
+    for process in (psutil.Process(), *processes):
+        with contextlib.suppress(psutil.Error):
+            for thread in process.threads():
+                with contextlib.suppress(OSError):
+                    os.sched_setaffinity(thread.id, cores)
+
+
+def _is_still(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
+    return True
+
+
 def any_in_session(processes: Iterable[psutil.Process], session: int) -> bool:
     for process in processes:
         with contextlib.suppress(OSError, psutil.Error):
@@ -52,7 +105,11 @@ def exceeds(processes: list[psutil.Process], limit_mib: int) -> bool:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             resident += process.memory_info().rss
-    return resident > limit_mib << 20 and sum(map(_own_bytes, processes)) > limit_mib << 20
+    return resident > limit_mib << 20 and own_mib(processes) > limit_mib
+
+
+def own_mib(processes: Iterable[psutil.Process]) -> int:
+    return sum(map(_own_bytes, processes)) >> 20
 
 
 def _own_bytes(process: psutil.Process) -> int:

@@ -50,12 +50,15 @@ class AdmissionConfig(Struct, frozen=True):
 
 
 class RankerConfig(Struct, frozen=True):
-    policy: Literal["elas", "fifo"] = "elas"
+    policy: Literal["elas-plus", "elas", "tiresias", "fifo"] = "elas-plus"
     min_run: Seconds = Seconds(60)
+    fairness: bool = True
+    max_wait: Seconds = Seconds(3600)
 
 
 class PlacementConfig(Struct, frozen=True):
     node_silence: Seconds = Seconds(15)
+    first_port: Annotated[int, Meta(ge=1024, le=65536 - limits.PORTS)] = 29600
 
 
 class BrokerConfig(Struct, frozen=True):
@@ -64,6 +67,9 @@ class BrokerConfig(Struct, frozen=True):
 
 class AgentConfig(Struct, frozen=True):
     name: Annotated[str, Meta(pattern=rf"^\Z|{NODE_NAME}", title="up to 63 letters, digits, - and _")] = ""
+    address: Annotated[
+        str, Meta(pattern=r"^[A-Za-z0-9._:-]{0,253}\Z", title="a host name or an IP address")
+    ] = ""
     dir: str = ""
     cpus: Annotated[int, Meta(ge=0, le=limits.CPUS)] = 0
     memory: Mib = Mib(0)
@@ -73,6 +79,8 @@ class AgentConfig(Struct, frozen=True):
     gpu_model: Annotated[str, Meta(pattern=r"^[ -~]{1,63}\Z", title="1 to 63 ASCII characters")] = "Stand-in"
     containment: Literal["auto", "cgroup2", "cgroup1", "subreaper"] = "auto"
     checkpoint_root: str = ""
+    suspend: bool = True
+    driver_timeout: Seconds = Seconds(10)
     log_limit: Mib = Mib(64)
     log_total: Mib = Mib(10 * 1024)
     log_retention: Seconds = Seconds(30 * 86400)
@@ -104,6 +112,8 @@ SETTINGS: dict[str, Any] = {
 
 _LEAST: dict[str, Mib | Seconds] = {
     "admission.default_memory": Mib(1),
+    "ranker.max_wait": Seconds(1),
+    "agent.driver_timeout": Seconds(1),
     "placement.node_silence": Seconds(3),
     "agent.gpu_memory": Mib(1),
     "agent.log_limit": Mib(1),

@@ -2,18 +2,22 @@
 
 from msgspec import Struct
 
-from hostler.proto.job import Exit, JobSpec, Member, Progress, Stop
+from hostler.proto.job import Answer, Exit, JobSpec, MakeWay, Member, Progress, Stop
 from hostler.proto.node import NodeInfo
 
 FORMAT = 1
 
 
 class Submitted(Struct, frozen=True, tag="submitted"):
-    """`digest` identifies the request that `key`, an idempotency key, was first used for."""
+    """`digest` identifies the request that `key`, an idempotency key, was first used for.
+
+    `by` is the caller, whose key it is. Without it, that is the job's user.
+    """
 
     spec: JobSpec
     key: str | None = None
     digest: str | None = None
+    by: str | None = None
 
 
 class CancelRequested(Struct, frozen=True, tag="cancel_requested"):
@@ -42,9 +46,53 @@ class NodeFellSilent(Struct, frozen=True, tag="node_fell_silent"):
 
 
 class Started(Struct, frozen=True, tag="started"):
+    """For `turn_s`, a job that was overdue is not preempted."""
+
     job: int
     attempt: int
     members: tuple[Member, ...]
+    turn_s: float | None = None
+
+
+class Held(Struct, frozen=True, tag="held"):
+    """Room is kept for a waiting job, to be its own once the jobs `behind` which it waits have left."""
+
+    job: int
+    members: tuple[Member, ...]
+    behind: tuple[int, ...]
+    overdue: bool = False
+
+
+class Released(Struct, frozen=True, tag="released"):
+    """The room that was held for the job no longer is."""
+
+    job: int
+
+
+class Preempted(Struct, frozen=True, tag="preempted"):
+    """A running job is told to leave the room that is held for another, by one of the two orders."""
+
+    job: int
+    attempt: int
+    in_favour_of: int
+    why: str
+    make_way: MakeWay | None = None
+    stop: Stop | None = None
+
+
+class Answered(Struct, frozen=True, tag="answered"):
+    job: int
+    attempt: int
+    answer: Answer
+    cores: tuple[int, ...] = ()
+
+
+class Resumed(Struct, frozen=True, tag="resumed"):
+    """A suspended job has its GPUs and its cores booked again."""
+
+    job: int
+    attempt: int
+    turn_s: float | None = None
 
 
 class Launched(Struct, frozen=True, tag="launched"):
@@ -60,7 +108,7 @@ class Launched(Struct, frozen=True, tag="launched"):
 class Progressed(Struct, frozen=True, tag="progressed"):
     job: int
     attempt: int
-    progress: Progress
+    progress: Progress | None
 
 
 class Exited(Struct, frozen=True, tag="exited"):
@@ -73,7 +121,9 @@ class Exited(Struct, frozen=True, tag="exited"):
 
 
 Request = Submitted | CancelRequested
-Decision = Takeover | NodeJoined | NodeFellSilent | Started | Launched | Progressed | Exited
+Fact = NodeJoined | NodeFellSilent | Launched | Progressed | Answered | Exited
+Booking = Started | Resumed | Held | Released | Preempted
+Decision = Takeover | Fact | Booking
 Event = Request | Decision
 
 

@@ -59,8 +59,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     workdir: str | None = None
     env_ref: str | None = None
     epochs: int | None = None
+    progress: str | None = None
     preempt: Preempt = "auto"
     signal: str = "SIGTERM"
+    signal_asked: bool = False
     grace_s: float
     time_limit_s: float | None = None
     retries: int = 0
@@ -79,17 +81,68 @@ class Member(Struct, frozen=True, kw_only=True):
 
 
 class Progress(Struct, frozen=True):
-    """`per_s` is the share of the whole job that gets done in a second, once two epochs were seen."""
+    """Times are seconds that the attempt had run, without those in which it was suspended.
+
+    `per_s` is the share of the whole job that gets done in a second, once it was seen to advance.
+    `due_s` is the earliest time by which it should have ended, going by any of its own forecasts.
+    `first_s` and `first_fraction` are the attempt's first sign of progress.
+    """
 
     fraction: float
     epoch: int
     epochs: int
     per_s: float | None = None
+    unit: Literal["epoch", "step"] = "epoch"
+    at_s: float = 0.0
+    due_s: float | None = None
+    first_s: float = 0.0
+    first_fraction: float = 0.0
 
 
 class Stop(Struct, frozen=True):
-    signal: str
+    """SIGKILL follows the grace. Without a signal, only `should_stop()` tells the job."""
+
+    signal: str | None
     grace_s: float
+    requeue: bool = False
+
+
+class MakeWay(Struct, frozen=True, kw_only=True):
+    """A preemption that may come to nothing. `number` counts them within an attempt.
+
+    "ask" is a requeue through `should_stop()`, with no signal and no SIGKILL. `image_mib` is the RAM that is
+    booked for the GPU memory of a suspended member, and `resume` ends that suspension.
+    """
+
+    number: int
+    how: Literal["suspend", "ask"]
+    image_mib: int = 0
+    resume: bool = False
+
+
+class Answer(Struct, frozen=True, kw_only=True):
+    """What became of a MakeWay. A `lasting` refusal would be repeated, so the attempt is not asked again."""
+
+    number: int
+    state: Literal["suspended", "blocked", "resumed", "refused"]
+    at: float
+    took_s: float = 0.0
+    reason: str = ""
+    lasting: bool = False
+
+
+class Gang(Struct, frozen=True, kw_only=True):
+    """Where an attempt's members meet: on the first one's node. A job on one node is a gang of one.
+
+    `port` is the job's own, and `control_port` is where the first member's shim answers `hostler.job`.
+    """
+
+    rank: int
+    size: int
+    address: str
+    port: int
+    control_port: int
+    secret: str
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -105,8 +158,10 @@ class Launch(Struct, frozen=True, kw_only=True):
     memory_mib: int
     memory_asked: bool
     epochs: int | None = None
+    progress: str | None = None
     time_limit_s: float | None = None
     stop: Stop
+    gang: Gang | None = None
 
 
 Cause = Literal[
@@ -118,7 +173,10 @@ Cause = Literal[
     "cancelled",  # by a person on the node
     "not_started",  # through the job's own fault
     "node_fault",  # not started, through the node's
+    "port_taken",  # not started, as a port of its gang was in use
     "lost",
+    "preempted",  # it made way, whatever its exit code, and goes on in a new attempt
+    "finished",  # exit code 0, and it said that its work is done, so no preemption undoes that
 ]
 
 
@@ -132,4 +190,4 @@ class Exit(Struct, frozen=True):
 
     @property
     def succeeded(self) -> bool:
-        return self.cause == "exited" and self.code == 0
+        return self.cause in ("exited", "finished") and self.code == 0

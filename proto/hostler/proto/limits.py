@@ -11,6 +11,10 @@ GPUS = 1024
 CPUS = 65536
 EPOCHS = 1_000_000_000
 RETRIES = 100
+GANG_NODES = 256
+# Processes of one job that use hostler.job at a time.
+RANKS = 4096
+PATTERN_CHARS = 256
 GRACE_S = 86400
 PAGE_JOBS = 1000
 POLL_S = 60
@@ -19,6 +23,10 @@ TAIL_LINES = 10_000
 # With these, all offers fit one message, and so do a node's orders and its report.
 NODES = 4096
 JOBS_PER_NODE = 1000
+
+SUSPENDED_PER_GPU = 8
+# Two for each job, from placement.first_port on.
+PORTS = 3000
 
 # nats-py closes its connection for good on a message near the server's 1 MiB.
 MESSAGE_BYTES = 512 * 1024

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from hostler.proto.job import Exit, Launch, Progress, Stop
+from hostler.proto.job import Answer, Exit, Launch, MakeWay, Progress, Stop
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import Refusal
 
@@ -46,13 +46,25 @@ class NotAdmitted(Struct, frozen=True, tag=True):
 
 
 class Ranking(Struct, frozen=True, kw_only=True):
-    """Jobs with their ranks, lowest first. Under a `strict` policy no job passes one that does not fit."""
+    """Jobs with their ranks. Under a `strict` policy no job passes another, and none is preempted.
+
+    `waiting` is in the order in which jobs go. Those `over_share` stand behind all of other users that are
+    not. The `overdue` stand before all, each with the seconds for which it is then left to run.
+    """
 
     seq: int
     policy: str
     strict: bool
     waiting: dict[int, float]
     running: dict[int, float]
+    over_share: frozenset[int] = frozenset()
+    overdue: dict[int, float] = {}
+
+
+class ExplainRank(Struct, frozen=True):
+    """Asks the ranker for one job's rank, as a sentence."""
+
+    job: int
 
 
 class Offers(Struct, frozen=True):
@@ -64,12 +76,14 @@ class Offers(Struct, frozen=True):
 class Waits(Struct, frozen=True):
     """Why the first job of each queue did not start, by its id, which goes for its whole queue.
 
+    Jobs that are suspended, or that room is held for, have a reason of their own in `own`.
     `others` is for the queues that were not tried, and for those behind a `blocker` in its own.
     """
 
     reasons: dict[int, str]
     others: str | None = None
     blocker: int | None = None
+    own: dict[int, str] = {}
 
 
 # Placement and agents
@@ -87,6 +101,7 @@ class Order(Struct, frozen=True, kw_only=True):
     launch: Launch | None = None
     env: dict[str, str] | None = None
     stop: Stop | None = None
+    make_way: MakeWay | None = None
 
 
 class Orders(Struct, frozen=True, kw_only=True):
@@ -96,21 +111,29 @@ class Orders(Struct, frozen=True, kw_only=True):
     members: tuple[Order, ...]
 
 
-class MemberReport(Struct, frozen=True, kw_only=True):
+class MemberReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """`polls` is whether a live process of the attempt calls `should_stop()`."""
+
     started_at: float | None = None
     cores: tuple[int, ...] = ()
     progress: Progress | None = None
+    polls: bool = False
+    answer: Answer | None = None
     exit: Exit | None = None
     last_lines: str = ""
 
 
 class GpuUse(Struct, frozen=True, kw_only=True):
-    """`ours_mib` is what Hostler's jobs hold, or None where the driver does not let us tell."""
+    """`ours_mib` is what Hostler's jobs hold, or None where the driver does not let us tell.
+
+    `no_suspend` says why no job on this card can be suspended.
+    """
 
     used_mib: int | None = None
     ours_mib: int | None = None
     percent: int | None = None
     fault: str | None = None
+    no_suspend: str | None = None
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -33,7 +33,11 @@ class Gpu(Struct, frozen=True, kw_only=True):
 
 
 class NodeInfo(Struct, frozen=True, kw_only=True):
-    """`agent_id` tells two machines apart that were given one name."""
+    """`agent_id` tells two machines apart that were given one name.
+
+    `address` is where the other members of a gang reach it. Nodes with one `storage` see the same
+    checkpoint directories.
+    """
 
     name: Annotated[str, Meta(pattern=NODE_NAME)]
     agent_id: str
@@ -42,6 +46,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     gpus: tuple[Gpu, ...] = ()
     containment: str = ""
     driver: str | None = None
+    address: str = "127.0.0.1"
+    storage: str = ""
 
 
 def _words(text: str) -> set[str]:

@@ -24,6 +24,7 @@ def _whole(least: int, most: int, description: str) -> Meta:
 
 class JobOptions(TypedDict, total=False):
     name: Annotated[_Name, Meta(title=_NAME, description="A label. The default comes from the command.")]
+    user: Annotated[_Name, Meta(title=_NAME, description="Whose job it is, for fair shares and for ranking.")]
     team: Annotated[_Name, Meta(title=_NAME, description="The team that the job is counted under.")]
     workdir: Annotated[
         str,
@@ -37,10 +38,12 @@ class JobOptions(TypedDict, total=False):
         dict[str, str],
         Meta(title='names with text values, as in {"LR": "0.1"}', description="Variables for the command."),
     ]
-    gpus: Annotated[int, _whole(0, limits.GPUS, "Whole GPUs, all of one model and on one node.")]
+    gpus: Annotated[int, _whole(0, limits.GPUS, "Whole GPUs on each node, all of one model.")]
     gpu_model: Annotated[_Name, Meta(title=_NAME, description="Words of the GPU's name, such as A100.")]
     gpu_memory: Annotated[str, Meta(title=_SIZE, description="A share of one GPU, in place of gpus.")]
-    nodes: Annotated[int, _whole(1, limits.NODES, "The nodes of a gang. This version takes only 1.")]
+    nodes: Annotated[
+        int, _whole(1, limits.GANG_NODES, "Nodes that each run the command, all at once or not at all.")
+    ]
     cpus: Annotated[
         Annotated[int, Meta(ge=1, le=limits.CPUS)] | Literal["auto"],
         Meta(
@@ -50,14 +53,26 @@ class JobOptions(TypedDict, total=False):
     ]
     memory: Annotated[str, Meta(title=_SIZE, description="RAM to book, and to hold the job to.")]
     epochs: Annotated[int, _whole(1, limits.EPOCHS, "The total, where the output does not show it.")]
+    progress: Annotated[
+        str,
+        Meta(
+            min_length=1,
+            max_length=limits.PATTERN_CHARS,
+            title=f"a regular expression of 1 to {limits.PATTERN_CHARS} characters",
+            description="Finds progress in a line of output, with groups for what is done and the total.",
+        ),
+    ]
     preempt: Annotated[
         Preempt,
         Meta(
             title="auto, suspend, requeue or never",
-            description="How the job may be preempted. This version preempts no job.",
+            description="How it makes way for another job: auto, suspend, requeue or never.",
         ),
     ]
-    signal: Annotated[str, Meta(title=_SIGNAL, description="What the job is sent at its time limit.")]
+    signal: Annotated[
+        str,
+        Meta(title=_SIGNAL, description="What the job is sent when it is requeued, and at its time limit."),
+    ]
     grace: Annotated[str, Meta(title=_DURATION, description="The time between a stop signal and SIGKILL.")]
     time_limit: Annotated[str, Meta(title=_DURATION, description="The longest that an attempt may run.")]
     retries: Annotated[int, _whole(0, limits.RETRIES, "How many more attempts follow a failure.")]

@@ -11,6 +11,7 @@ LEDGER_REQUESTS = "hostler.ledger.requests"
 LEDGER_DECISIONS = "hostler.ledger.decisions"
 
 ADMISSION = "hostler.admission"
+EXPLAIN_RANK = "hostler.explain.rank"
 RANKING = "hostler.advice.ranking"
 OFFERS = "hostler.advice.offers"
 WAITS = "hostler.advice.waits"

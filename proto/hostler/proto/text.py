@@ -1,11 +1,19 @@
 """Small pieces of the sentences that Hostler shows to people."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(noun: str, names: Sequence[object], most: int = 8) -> str:
+    """Such as "job 3", or "jobs 3, 4 and 9"."""
+    words = [str(name) for name in names[:most]] + [f"{len(names) - most} more"] * (len(names) > most)
+    if len(words) < 2:
+        return f"{noun} {words[0]}" if words else f"no {noun}"
+    return f"{noun}s {', '.join(words[:-1])} and {words[-1]}"
 
 
 def quoted(value: object, limit: int = 60) -> str:

@@ -20,11 +20,12 @@ class Problem(Struct, frozen=True, kw_only=True):
 
 
 class JobProgress(Struct, frozen=True):
-    """`epoch` is the newest that the job printed, and `fraction` counts those before it as done."""
+    """`epoch` is the newest that the job printed. If `unit` is "step", it and `epochs` count steps."""
 
     fraction: float
     epoch: int
     epochs: int
+    unit: str = "epoch"
 
 
 class BookedGpu(Struct, frozen=True, kw_only=True):
@@ -56,7 +57,11 @@ class Attempt(Struct, frozen=True, kw_only=True):
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """`cpus` is "auto" or a number. `last_lines` is set when one finished job is asked for."""
+    """`cpus` is "auto" or a number. `last_lines` and `rank_reason` are set when one job is asked for.
+
+    `preemptible` says how a running job would make way now, or why it would not. `run_s` leaves out the
+    time in which it was suspended.
+    """
 
     id: int
     name: str
@@ -68,8 +73,12 @@ class Job(Struct, frozen=True, kw_only=True):
     progress: JobProgress | None
     rank: float | None
     attained_gpu_s: float
+    run_s: float
+    preemptions: int
+    preemptible: str | None
     command: str | list[str]
     workdir: str | None
+    nodes: int
     gpus: int
     gpu_model: str | None
     gpu_memory_mib: int | None
@@ -77,11 +86,13 @@ class Job(Struct, frozen=True, kw_only=True):
     memory_mib: int | None
     time_limit_s: float | None
     retries: int
+    preempt: str
     submitted_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
     attempts: list[Attempt]
     last_lines: list[str] | None = None
+    rank_reason: str | None = None
 
 
 class JobPage(Struct, frozen=True):
@@ -116,7 +127,9 @@ class NodeGpu(Struct, frozen=True, kw_only=True):
     utilisation_percent: int | None
     shared: bool
     jobs: list[int]
+    suspended: list[int]
     fault: str | None
+    no_suspend: str | None
 
 
 class Node(Struct, frozen=True, kw_only=True):
@@ -135,6 +148,8 @@ class Node(Struct, frozen=True, kw_only=True):
     jobs: list[int]
     containment: str
     driver: str | None
+    address: str
+    storage: str
     notes: list[str]
 
 

@@ -10,6 +10,7 @@ from typing import Any, Required, TypeVar, cast, get_args, get_origin, get_type_
 import msgspec
 
 from hostler.proto import limits
+from hostler.proto.pattern import Pattern
 from hostler.proto.problems import RefusedError
 from hostler.proto.text import quoted, suggest
 from hostler.proto.units import format_duration, parse_duration, parse_size
@@ -74,6 +75,14 @@ def label(field: str, text: str) -> str:
         raise RefusedError(f"{field} is blank", field)
     if any(unicodedata.category(character) in ("Cc", "Zl", "Zp") for character in text):
         raise RefusedError(f"{field} must be one line with no control characters: {quoted(text)}", field)
+    return text
+
+
+def pattern(text: str, epochs: int | None) -> str:
+    try:
+        Pattern.parse(text, epochs)
+    except ValueError as error:
+        raise RefusedError(f"progress: {error}", "progress") from None
     return text
 
 

@@ -1,5 +1,6 @@
 """Turns what a user asks into the event that records it, or refuses."""
 
+import heapq
 import re
 from itertools import pairwise
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from hostler.admission import fields
 from hostler.ledger.apply import no_such_job
-from hostler.ledger.capacity import never_fits
+from hostler.ledger.capacity import never_fits, too_few_nodes
 from hostler.ledger.state import State
 from hostler.proto import limits
 from hostler.proto.config import Config
@@ -32,24 +33,30 @@ def admit(state: State, config: Config, user: str, document: object) -> Admissio
     request = fields.checked(document, JobRequest)
     command = fields.command(request.get("command"))
     env = fields.env(request.get("env", {}))
-    if request.get("nodes", 1) != 1:
-        raise RefusedError("nodes: this version runs a job on 1 node", "nodes")
+    nodes = request.get("nodes", 1)
+    if nodes > 1 and request.get("preempt") == "suspend":
+        raise RefusedError("preempt: a gang would time out while it was suspended; use requeue", "preempt")
     spec = JobSpec(
         name=fields.label("name", request["name"]) if "name" in request else default_name(command),
-        user=user,
+        user=fields.label("user", request["user"]) if "user" in request else user,
         team=fields.label("team", request["team"]) if "team" in request else None,
         roles=(),
         workdir=fields.workdir(request["workdir"]) if "workdir" in request else None,
         epochs=request.get("epochs"),
+        progress=fields.pattern(request["progress"], request.get("epochs"))
+        if "progress" in request
+        else None,
         preempt=request.get("preempt", "auto"),
         signal=fields.signal_name(request.get("signal", "SIGTERM")),
+        signal_asked="signal" in request,
         grace_s=fields.grace(request["grace"])
         if "grace" in request
         else float(config.admission.default_grace),
         time_limit_s=fields.time_limit(request["time_limit"]) if "time_limit" in request else None,
         retries=request.get("retries", 0),
     )
-    role = Role(shape=_shape(state, config, request), command=command, memory_asked="memory" in request)
+    shape = _shape(state, config, request)
+    role = Role(count=nodes, shape=shape, command=command, memory_asked="memory" in request)
     if state.pending >= config.admission.max_pending:
         waiting = count(state.pending, "waiting job")
         raise RefusedError(f"the queue is at its limit of {waiting} (admission.max_pending)", None, 429)
@@ -101,10 +108,13 @@ def _shape(state: State, config: Config, request: JobRequest) -> Shape:
     )
     # With no node yet nothing can be ruled out, and the job waits for one.
     nodes = [node.info for node in state.nodes.values()]
-    if nodes and (refusal := never_fits(shape, nodes, config.broker.reserve)):
+    wanted, reserve_mib = request.get("nodes", 1), config.broker.reserve
+    if nodes and (
+        refusal := never_fits(shape, nodes, reserve_mib) or too_few_nodes(shape, wanted, nodes, reserve_mib)
+    ):
         raise RefusedError(refusal.detail, refusal.field)
     if "memory" in request:
         return shape
     default_mib = config.admission.default_memory * max(1, gpus)
-    able_mib = (node.memory_mib for node in nodes if not never_fits(shape, [node], config.broker.reserve))
-    return replace(shape, memory_mib=min(default_mib, max(able_mib, default=default_mib)))
+    able_mib = (node.memory_mib for node in nodes if not never_fits(shape, [node], reserve_mib))
+    return replace(shape, memory_mib=min([default_mib, *heapq.nlargest(wanted, able_mib)]))

@@ -74,7 +74,7 @@ class Desk:
         spec, env = policy.admit(self.follower.state, self.config, request.user, document)
         if env:
             spec = replace(spec, env_ref=await self.environments.keep(env))
-        outcome = await self.writer.write(Submitted(spec, request.key, digest))
+        outcome = await self.writer.write(Submitted(spec, request.key, digest, request.user))
         if spec.env_ref and (not isinstance(outcome, Accepted) or outcome.replayed):
             self.environments.forget(spec.env_ref)
         return outcome

@@ -10,7 +10,7 @@ from hostler.ledger.follower import Follower
 from hostler.ledger.reports import Reports
 from hostler.ledger.state import Job, Node, State
 from hostler.proto import subjects
-from hostler.proto.messages import Admitted, Cancel, NotAdmitted, Ranking, Submit, Waits
+from hostler.proto.messages import Admitted, Cancel, ExplainRank, NotAdmitted, Ranking, Submit, Waits
 from hostler.proto.problems import RefusedError
 from hostler.proto.units import format_duration
 from hostler.runtime.pacing import Advice
@@ -18,6 +18,7 @@ from hostler.runtime.process import Process
 
 _ADMISSION_S = 10.0
 _READ_BACK_S = 5.0
+_RANKER_S = 0.5
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Cluster:
     ranking: Advice[Ranking]
     waits: Advice[Waits]
     last_lines: store.Store[str]
+    min_run_s: float
 
     @classmethod
     async def follow(cls, process: Process) -> "Cluster":
@@ -40,6 +42,7 @@ class Cluster:
             await Advice.follow(bus, subjects.RANKING, Ranking),
             await Advice.follow(bus, subjects.WAITS, Waits),
             store.last_lines(bus),
+            process.config.ranker.min_run,
         )
 
     @property
@@ -58,6 +61,14 @@ class Cluster:
             raise RefusedError(answer.refusal.detail, answer.refusal.field, answer.refusal.status)
         await self.follower.reach(answer.seq, _READ_BACK_S)
         return self.state.jobs[answer.job], answer.replayed
+
+    async def explain_rank(self, job: Job) -> str | None:
+        if self.ranking.current is None or job.state.finished:
+            return None
+        try:
+            return await self.bus.ask(subjects.EXPLAIN_RANK, ExplainRank(job.id), str, _RANKER_S) or None
+        except BusError:
+            return None
 
     def condition(self, node: Node) -> tuple[str, str | None]:
         """Its state and, unless it is ready, why."""

@@ -1,5 +1,6 @@
 """A job's output, fetched a page at a time from the nodes that hold it."""
 
+import asyncio
 import re
 import time
 from collections.abc import AsyncIterator
@@ -7,81 +8,130 @@ from typing import NamedTuple
 
 from hostler.bus.connection import BusError
 from hostler.gateway.cluster import Cluster
-from hostler.ledger.state import Job, MemberState
-from hostler.proto import subjects
+from hostler.ledger.state import Attempt, Job, MemberState
+from hostler.proto import limits, subjects
 from hostler.proto.messages import LogChunk, ReadLog
 from hostler.proto.problems import RefusedError
-from hostler.proto.text import quoted
+from hostler.proto.text import count, quoted
 
 _NODE_ANSWERS_S = 3.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.5
+_PAGE_BYTES = 256 * 1024
+_CURSOR = re.compile(rf"([0-9]{{1,9}})-([0-9]{{0,3}})(_?)-((?:[0-9]{{0,18}}\.){{0,{limits.GANG_NODES}}})")
 
 
 class Cursor(NamedTuple):
-    """`member` counts through the members of all attempts, and `offset` through all that one printed."""
+    """`offsets` go through all that each member of one attempt printed, and are None at its end.
 
-    member: int = 0
-    offset: int = 0
+    `last` is the member whose output was given last, and `in_a_line` whether that ended in mid-line.
+    """
+
+    attempt: int = 0
+    last: int | None = None
+    in_a_line: bool = False
+    offsets: tuple[int | None, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.member}-{self.offset}"
+        last, offsets = "" if self.last is None else self.last, ("" if o is None else o for o in self.offsets)
+        return f"{self.attempt}-{last}{'_' * self.in_a_line}-{''.join(f'{offset}.' for offset in offsets)}"
 
     @classmethod
     def parse(cls, text: str) -> "Cursor":
-        if not (match := re.fullmatch(r"([0-9]{1,9})-([0-9]{1,18})", text)):
+        if not (match := _CURSOR.fullmatch(text)):
             raise RefusedError(f"cursor: {quoted(text)} did not come from this route", "cursor", 400)
-        return cls(int(match[1]), int(match[2]))
+        offsets = tuple(int(offset) if offset else None for offset in match[4].split(".")[:-1])
+        return cls(int(match[1]), int(match[2]) if match[2] else None, bool(match[3]), offsets)
+
+    def offset(self, member: int) -> int | None:
+        return self.offsets[member] if member < len(self.offsets) else 0
+
+    def at(self, member: int, offset: int | None) -> "Cursor":
+        offsets = [self.offset(index) for index in range(max(member + 1, len(self.offsets)))]
+        offsets[member] = offset
+        return self._replace(offsets=tuple(offsets))
+
+    @property
+    def onward(self) -> "Cursor":
+        return Cursor(self.attempt + 1, None, self.in_a_line)
 
 
 class Page(NamedTuple):
-    """`next` is None once the job has ended and all is read. `end` is where the output stood."""
+    """`next` is None once the job has ended and all is read."""
 
     data: bytes
     next: Cursor | None
-    end: Cursor | None = None
+
+
+class _Piece(NamedTuple):
+    """Of one member's output. `next` is None at its end, and `size` is where it stood."""
+
+    data: bytes
+    next: int | None
+    size: int = 0
 
 
 class JobLog:
-    def __init__(self, cluster: Cluster, job: Job) -> None:
+    """With `only`, the output of that member of each attempt."""
+
+    def __init__(self, cluster: Cluster, job: Job, only: int | None = None) -> None:
+        if only is not None and only >= (members := len(job.queue.members)):
+            raise RefusedError(f"member: job {job.id} has {count(members, 'member')}, from 0", "member", 400)
         self._cluster = cluster
         self._job = job
+        self._only = only
 
     async def last_lines(self) -> list[str] | None:
-        """From the central copy, which outlasts the node."""
+        """From the central copy, which outlasts the node. Of a gang that failed, the culprit's."""
         if not self._job.state.finished:
             return None
-        attempt = self._job.attempts[-1:]
-        members = (
-            sorted(attempt[0].members, key=lambda m: bool(m.exit and m.exit.succeeded)) if attempt else []
-        )
+        if not self._job.attempts:
+            return []
+        attempt = self._job.attempts[-1]
+        failed = attempt.outcome and not attempt.outcome.succeeded
+        member = attempt.culprit if failed and attempt.culprit else attempt.members[0]
         try:
-            kept = await self._cluster.last_lines.get(members[0].key) if members else None
+            kept = await self._cluster.last_lines.get(member.key)
         except BusError:
             return None
         return kept.split("\n") if kept else []
 
     async def start(self, tail: int | None) -> Cursor:
-        members = self._members()
-        if tail is None or not members:
+        if tail is None or not self._job.attempts:
             return Cursor()
-        chunk = await self._ask(members[-1], ReadLog(members[-1].key, tail=tail))
-        return Cursor(len(members) - 1, chunk.offset if chunk else 0)
+        cursor = Cursor(len(self._job.attempts) - 1)
+        members = self._members(self._job.attempts[-1])
+        chunks = await asyncio.gather(
+            *(self._ask(member, ReadLog(member.key, tail=tail)) for member in members)
+        )
+        for member, chunk in zip(members, chunks, strict=True):
+            cursor = cursor.at(member.index, chunk.offset if chunk else 0)
+        return cursor._replace(last=members[0].index) if len(members) == 1 else cursor
 
-    async def stream(self, cursor: Cursor | None, follow: bool) -> AsyncIterator[bytes]:
-        """Without `follow` it stops where the output stood, however fast the job goes on printing."""
-        end = None
-        while cursor is not None and (end is None or cursor < end):
-            page = await self.wait_for_page(cursor, 30) if follow else await self._page(cursor, patient=False)
-            if not follow:
-                end = cursor if page.next == cursor else end or page.end
-            cursor = page.next
-            if page.data:
-                yield page.data
+    async def follow(self, cursor: Cursor | None) -> AsyncIterator[bytes]:
+        while cursor is not None:
+            data, cursor = await self.wait_for_page(cursor, 30)
+            if data:
+                yield data
+
+    async def so_far(self, cursor: Cursor) -> AsyncIterator[bytes]:
+        """One member after another, each up to where its output stood, however fast it goes on printing."""
+        for attempt in self._job.attempts[cursor.attempt :]:
+            for member in self._members(attempt):
+                end = None
+                while (offset := cursor.offset(member.index)) is not None and (end is None or offset < end):
+                    piece = await self._piece(member, offset, patient=False)
+                    end = piece.size if end is None else end
+                    data, cursor = self._take(cursor, attempt, member, piece)
+                    if data:
+                        yield data
+                    if piece.next == offset:
+                        break
+            cursor = cursor.onward
 
     async def wait_for_page(self, cursor: Cursor, wait_s: float) -> Page:
         deadline = time.monotonic() + wait_s
         pause_s = _FIRST_PAUSE_S
-        while (page := await self._page(cursor, patient=True)).next == cursor:
+        while (page := await self._page(cursor)).next == cursor:
             if (left_s := deadline - time.monotonic()) <= 0:
                 break
             state = self._job.state
@@ -89,47 +139,57 @@ class JobLog:
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
         return page
 
-    async def _page(self, cursor: Cursor, patient: bool) -> Page:
-        members = self._members()
-        if cursor.member >= len(members):
+    async def _page(self, cursor: Cursor) -> Page:
+        """The members of a gang take turns, so that one that floods does not hide the others."""
+        if cursor.attempt >= len(self._job.attempts):
             return Page(b"", None if self._job.state.finished else cursor)
-        member = members[cursor.member]
+        attempt = self._job.attempts[cursor.attempt]
+        members = sorted(
+            self._members(attempt), key=lambda m: cursor.last is not None and m.index <= cursor.last
+        )
+        unread = [(m, offset) for m in members if (offset := cursor.offset(m.index)) is not None]
+        pieces = await asyncio.gather(*(self._piece(m, offset, patient=True) for m, offset in unread))
+        page = b""
+        for (member, offset), piece in zip(unread, pieces, strict=True):
+            if len(page) < _PAGE_BYTES and piece.next != offset:
+                data, cursor = self._take(cursor, attempt, member, piece)
+                page += data
+        return Page(
+            page, cursor if any(cursor.offset(m.index) is not None for m in members) else cursor.onward
+        )
+
+    def _take(
+        self, cursor: Cursor, attempt: Attempt, member: MemberState, piece: _Piece
+    ) -> tuple[bytes, Cursor]:
+        cursor, data = cursor.at(member.index, piece.next), piece.data
+        if not data:
+            return data, cursor
+        gang = len(self._members(attempt)) > 1
+        if cursor.last != member.index and (gang or cursor.attempt):
+            who = f"attempt {attempt.number}{f', member {member.index}' * gang} on {member.booking.node}"
+            data = b"\n" * cursor.in_a_line + _note(who) + data
+        return data, cursor._replace(last=member.index, in_a_line=not data.endswith(b"\n"))
+
+    async def _piece(self, member: MemberState, offset: int, patient: bool) -> _Piece:
         node = self._cluster.state.nodes[member.booking.node]
         ended = member.exit is not None
-        chunk = await self._ask(member, ReadLog(member.key, cursor.offset))
-        onward = Cursor(cursor.member + 1)
-        if chunk is None or not chunk.found:
-            if chunk is None and patient and (not ended or node.silent_since is None):
-                return Page(b"", cursor)
-            if not ended:
-                away = (
-                    b""
-                    if chunk
-                    else _note(f"{node.info.name} does not answer, so its output is missing here")
-                )
-                return Page(away, cursor)
+        chunk = await self._ask(member, ReadLog(member.key, offset))
+        if chunk is None and patient and (not ended or node.silent_since is None):
+            return _Piece(b"", offset)
+        if chunk is None and not ended:
+            return _Piece(_note(f"{node.info.name} does not answer, so its output is missing here"), offset)
+        if chunk is None or (ended and not chunk.found):
             why = "no longer has this output" if chunk else "does not answer"
-            return Page(self._heading(cursor) + await self._kept(member, f"{node.info.name} {why}"), onward)
-        end = Cursor(cursor.member, chunk.size) if cursor.member == len(members) - 1 else None
+            return _Piece(await self._kept(member, f"{node.info.name} {why}"), None)
         if not chunk.data:
-            return Page(b"", onward if ended else cursor)
-        data = chunk.data
-        if (dropped := chunk.offset - cursor.offset) > 0:
-            data = (
-                b"\n"
-                + _note(f"{dropped:,} bytes were dropped here, for agent.log_limit or a full disk")
-                + data
-            )
-        return Page(self._heading(cursor) + data, Cursor(cursor.member, chunk.offset + len(chunk.data)), end)
+            return _Piece(b"", None if ended else offset)
+        gap = b""
+        if (dropped := chunk.offset - offset) > 0:
+            gap = b"\n" + _note(f"{dropped:,} bytes were dropped here, for agent.log_limit or a full disk")
+        return _Piece(gap + chunk.data, chunk.offset + len(chunk.data), chunk.size)
 
-    def _members(self) -> list[MemberState]:
-        return [member for attempt in self._job.attempts for member in attempt.members]
-
-    def _heading(self, cursor: Cursor) -> bytes:
-        if cursor.offset or not cursor.member:
-            return b""
-        attempt, member = [(a, m) for a in self._job.attempts for m in a.members][cursor.member]
-        return b"\n" + _note(f"attempt {attempt.number} on {member.booking.node}")
+    def _members(self, attempt: Attempt) -> list[MemberState]:
+        return attempt.members if self._only is None else [attempt.members[self._only]]
 
     async def _kept(self, member: MemberState, why: str) -> bytes:
         if member.launched_at is None:

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 
 from hostler.gateway.cluster import Cluster
+from hostler.ledger import ways
 from hostler.ledger.state import Attempt, Job, MemberState, Node, Queue
 from hostler.proto import views
 from hostler.proto.job import JobState
@@ -20,7 +21,7 @@ class Presenter:
         self._state = cluster.state
         self._now = time.time()
 
-    def job(self, job: Job, last_lines: list[str] | None = None) -> views.Job:
+    def job(self, job: Job, last_lines: list[str] | None = None, rank_reason: str | None = None) -> views.Job:
         spec, role = job.spec, job.spec.roles[0]
         outcome = job.attempts[-1].outcome if job.attempts and job.state.finished else None
         return views.Job(
@@ -34,8 +35,12 @@ class Presenter:
             progress=self._progress(job),
             rank=self._rank(job),
             attained_gpu_s=round(job.attained_gpu_s(self._now), 3),
+            run_s=round(job.run_s(self._now), 3),
+            preemptions=job.preemptions,
+            preemptible=self._preemptible(job),
             command=role.command if isinstance(role.command, str) else list(role.command),
             workdir=spec.workdir,
+            nodes=len(job.queue.members),
             gpus=role.shape.gpus,
             gpu_model=role.shape.gpu_model,
             gpu_memory_mib=role.shape.gpu_memory_mib or None,
@@ -43,11 +48,13 @@ class Presenter:
             memory_mib=role.shape.memory_mib if role.memory_asked else None,
             time_limit_s=spec.time_limit_s,
             retries=spec.retries,
+            preempt=spec.preempt,
             submitted_at=_time(job.submitted_at),
             started_at=_time(job.attempts[0].started_at) if job.attempts else None,
             finished_at=None if job.finished_at is None else _time(job.finished_at),
             attempts=[self._attempt(job, attempt) for attempt in job.attempts],
             last_lines=last_lines,
+            rank_reason=rank_reason,
         )
 
     def events(self, job: Job) -> views.JobEvents:
@@ -70,12 +77,14 @@ class Presenter:
                     numa=gpu.numa,
                     nvlinks=list(gpu.nvlinks),
                     memory_mib=gpu.memory_mib,
-                    memory_booked_mib=gpu.memory_mib if owner else books.lent_mib(gpu.uuid),
+                    memory_booked_mib=books.booked_mib(gpu),
                     memory_used_mib=use.used_mib,
                     utilisation_percent=use.percent,
                     shared=gpu.uuid in books.tenants,
                     jobs=[owner] if owner else sorted(books.tenants.get(gpu.uuid, ())),
+                    suspended=sorted(m.job for m in node.members.values() if m.parked and gpu in m.gpus),
                     fault=use.fault,
+                    no_suspend=use.no_suspend,
                 )
             )
         return views.Node(
@@ -92,6 +101,8 @@ class Presenter:
             jobs=sorted(member.job for member in node.members.values()),
             containment=info.containment,
             driver=info.driver,
+            address=info.address,
+            storage=info.storage,
             notes=list(report.notes) if report else [],
         )
 
@@ -101,6 +112,8 @@ class Presenter:
         attempt = job.live_attempt
         if attempt is None:
             retry = f" (retry {job.retries_used} of {job.spec.retries})" if job.retries_used else ""
+            if job.attempts and (last := job.attempts[-1]).outcome and last.outcome.cause == "preempted":
+                return f"made way for job {last.in_favour_of}; {self._wait_reason(job)}"
             return self._wait_reason(job) + retry
         nodes = [self._state.nodes[member.booking.node] for member in attempt.members if not member.exit]
         where = ", ".join(node.info.name for node in nodes)
@@ -108,19 +121,35 @@ class Presenter:
             if node.silent_since is not None:
                 hint = "; a forced cancel gives it up" if job.cancelled_by else ""
                 return f"last seen on {node.info.name}, but {self._cluster.condition(node)[1]}{hint}"
-        if attempt.stop:
-            return (
-                f"sent {attempt.stop.signal} on {where}, with {format_duration(attempt.stop.grace_s)} to exit"
-            )
+        if job.state == JobState.SUSPENDED:
+            return f"made way for job {attempt.in_favour_of}; {self._wait_reason(job)}"
+        if job.state == JobState.STOPPING:
+            return _stopping(job, attempt, where)
+        if (order := attempt.members[0].make_way) and order.resume:
+            report = self._cluster.reports.get(where)
+            seen = report.members.get(attempt.members[0].key) if report else None
+            blocked = seen and seen.answer and seen.answer.state == "blocked" and f": {seen.answer.reason}"
+            return f"resuming on {where}{blocked or ''}"
         launched = all(member.launched_at is not None for member in attempt.members)
         return f"{'running' if launched else 'starting'} on {where}"
+
+    def _preemptible(self, job: Job) -> str | None:
+        ranking = self._cluster.ranking.current
+        if job.state != JobState.RUNNING:
+            return None
+        if ranking is None or ranking.strict:
+            return f"no: {ranking.policy} preempts no job" if ranking else "no: the ranker is not running"
+        way = ways.way_of(job, self._cluster.reports.get, self._cluster.min_run_s, self._now)
+        return ways.describe(way, self._now)
 
     def _wait_reason(self, job: Job) -> str:
         waits = self._cluster.waits.current
         if waits is None:
             return "waiting for placement, which is not running"
-        if job.id in waits.reasons:
-            return waits.reasons[job.id]
+        if reason := waits.own.get(job.id) or waits.reasons.get(job.id):
+            return reason
+        if job.state == JobState.SUSPENDED:
+            return "waiting for its room"
         others = f"just queued, among {self._state.pending:,} waiting"
         return self._queue_reasons.get(job.queue) or waits.others or others
 
@@ -136,17 +165,18 @@ class Presenter:
         }
 
     def _progress(self, job: Job) -> views.JobProgress | None:
-        progress = self._cluster.reports.progress(job)
+        earlier = (attempt.progress for attempt in reversed(job.attempts[:-1]) if attempt.progress)
+        progress = self._cluster.reports.progress(job) or next(earlier, None)
         if progress is None:
             return None
         fraction = 1.0 if job.state == JobState.SUCCEEDED else progress.fraction
-        return views.JobProgress(fraction, progress.epoch, progress.epochs)
+        return views.JobProgress(fraction, progress.epoch, progress.epochs, progress.unit)
 
     def _rank(self, job: Job) -> float | None:
         ranking = self._cluster.ranking.current
         if ranking is None or job.state.finished:
             return None
-        return (ranking.running if job.live_attempt else ranking.waiting).get(job.id)
+        return ranking.running.get(job.id, ranking.waiting.get(job.id))
 
     def _attempt(self, job: Job, attempt: Attempt) -> views.Attempt:
         outcome = attempt.outcome if attempt.finished_at is not None else None
@@ -173,6 +203,19 @@ class Presenter:
             cores=list(member.cores),
             memory_mib=booking.memory_mib,
         )
+
+
+def _stopping(job: Job, attempt: Attempt, where: str) -> str:
+    stop, order = attempt.stop, attempt.members[0].make_way
+    if stop:
+        told = f"sent {stop.signal}" if stop.signal else "told by should_stop()"
+        what = f"{told} on {where}, with {format_duration(stop.grace_s)} to exit"
+    else:
+        what = (
+            f"{'being suspended' if order and order.how == 'suspend' else 'told by should_stop()'} on {where}"
+        )
+    makes_way = job.cancelled_by is None and (stop is None or stop.requeue)
+    return f"making way for job {attempt.in_favour_of}: {what}" if makes_way else what
 
 
 def _time(at: float) -> datetime:

@@ -63,7 +63,8 @@ async def get_job(call: Call) -> web.Response:
     job = call.job
     await call.cluster.follower.until(lambda: job.state.finished, call.query.get("wait", 0))
     last_lines = await JobLog(call.cluster, job).last_lines()
-    return json_response(Presenter(call.cluster).job(job, last_lines))
+    rank_reason = await call.cluster.explain_rank(job)
+    return json_response(Presenter(call.cluster).job(job, last_lines, rank_reason))
 
 
 async def cancel_job(call: Call) -> web.Response:
@@ -80,13 +81,13 @@ async def get_events(call: Call) -> web.Response:
 
 async def get_logs(call: Call) -> web.StreamResponse:
     """Stream the output of all of a job's attempts."""
-    log = JobLog(call.cluster, call.job)
+    log = JobLog(call.cluster, call.job, call.query.get("member"))
     call.cluster.bus.require_connection()
     cursor = await log.start(call.query.get("tail"))
     response = web.StreamResponse(headers=_TEXT)
     await response.prepare(call.request)
     try:
-        async for data in log.stream(cursor, call.query.get("follow", False)):
+        async for data in log.follow(cursor) if call.query.get("follow") else log.so_far(cursor):
             await response.write(data)
     except (BusError, ConnectionError):
         # It is too late for a status. Without its last chunk, the client knows that the stream is not whole.
@@ -97,7 +98,7 @@ async def get_logs(call: Call) -> web.StreamResponse:
 
 async def get_log_page(call: Call) -> web.Response:
     """Get the next piece of a job's output. Unlike a stream, this survives a lost connection."""
-    log = JobLog(call.cluster, call.job)
+    log = JobLog(call.cluster, call.job, call.query.get("member"))
     cursor = (
         Cursor.parse(call.query["cursor"])
         if "cursor" in call.query
@@ -144,6 +145,7 @@ def _document() -> dict[str, Any]:
 
 
 _TAIL = whole("Begin this many lines before the end of the newest attempt's output.", 0, limits.TAIL_LINES)
+_MEMBER = whole("Only the output of this member of a gang.", 0, limits.GANG_NODES - 1)
 
 ROUTES = [
     Route(
@@ -184,7 +186,7 @@ ROUTES = [
         method="GET",
         path="/v1/jobs/{id}/logs",
         handle=get_logs,
-        query={"follow": flag("Go on until the job has ended."), "tail": _TAIL},
+        query={"follow": flag("Go on until the job has ended."), "tail": _TAIL, "member": _MEMBER},
         returns=str,
     ),
     Route(
@@ -196,6 +198,7 @@ ROUTES = [
                 f"The {views.NEXT_CURSOR_HEADER} header of the page before. The last has none."
             ),
             "tail": _TAIL,
+            "member": _MEMBER,
             "wait": poll_time("Hold the answer back until there is more."),
         },
         returns=str,

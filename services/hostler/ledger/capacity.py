@@ -42,3 +42,12 @@ def never_fits(shape: Shape, nodes: Iterable[NodeInfo], reserve_mib: int) -> Ref
             narrowed_by.append(show(asked))
         left = enough
     return None
+
+
+def too_few_nodes(shape: Shape, wanted: int, nodes: Iterable[NodeInfo], reserve_mib: int) -> Refusal | None:
+    able = sum(not never_fits(shape, [node], reserve_mib) for node in nodes)
+    if able >= wanted:
+        return None
+    return Refusal(
+        f"nodes: it asks for {wanted}, and the most that can each hold a member is {able}", "nodes"
+    )

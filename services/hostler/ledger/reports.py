@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from hostler.bus.connection import Bus
+from hostler.ledger.forecast import newest_progress
 from hostler.ledger.state import Job, State
 from hostler.proto import limits, subjects
 from hostler.proto.job import Progress
@@ -46,9 +47,4 @@ class Reports:
         return {name: report for name in self._heard if (report := self.get(name, within_s))}
 
     def progress(self, job: Job) -> Progress | None:
-        """What the job's agents see now or, failing that, what the ledger last recorded."""
-        for member in job.live_attempt.members if job.live_attempt else ():
-            report = self.get(member.booking.node)
-            if report and (seen := report.members.get(member.key)) and seen.progress:
-                return seen.progress
-        return next((attempt.progress for attempt in reversed(job.attempts) if attempt.progress), None)
+        return newest_progress(job, self.get)

@@ -1,90 +1,66 @@
 """All that is lastingly true of the cluster. Only `apply` changes it."""
 
+from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from hostler.proto.job import Exit, JobSpec, JobState, Member, Progress, Shape, Stop
+from msgspec.structs import replace
+
+from hostler.ledger.books import Books
+from hostler.proto.job import Answer, Exit, JobSpec, JobState, MakeWay, Member, Progress, Shape, Stop
 from hostler.proto.node import Gpu, NodeInfo
+
+# How many finished jobs of each user and size are remembered, for ranking.
+HISTORY = 100
+# A job without GPUs is served, and measured against others, as if this many cores were one GPU.
+CORES_AS_A_GPU = 8
+
+
+class Account(NamedTuple):
+    """Who has a fair share."""
+
+    user: str
+    team: str | None
 
 
 class Queue(NamedTuple):
-    """Waiting jobs of one team that need the same: if the first does not fit, none does."""
+    """Waiting jobs of one account that need the same: if the first does not fit, none does.
 
-    team: str | None
+    `storages` says, for each member, where the checkpoints of a job that was requeued are.
+    """
+
+    account: Account
     members: tuple[Shape, ...]
+    storages: tuple[str, ...] = ()
 
 
-@dataclass(slots=True)
-class Books:
-    """What is booked on one node. Placement tries its plans on a copy."""
+class Size(NamedTuple):
+    """Jobs that are alike enough to learn from each other. A share of a card counts as one GPU."""
 
-    members: int = 0
-    cpus: int = 0
-    memory_mib: int = 0
-    owners: dict[str, int] = field(default_factory=dict)  # GPU: job
-    tenants: dict[str, dict[int, int]] = field(default_factory=dict)  # GPU: job: MiB
-
-    def copy(self) -> "Books":
-        tenants = {uuid: dict(jobs) for uuid, jobs in self.tenants.items()}
-        return Books(self.members, self.cpus, self.memory_mib, dict(self.owners), tenants)
-
-    def is_free(self, uuid: str) -> bool:
-        return uuid not in self.owners and uuid not in self.tenants
-
-    def lent_mib(self, uuid: str) -> int:
-        return sum(self.tenants.get(uuid, {}).values())
-
-    def fits(self, node: NodeInfo, member: Member) -> bool:
-        memory_mib = {gpu.uuid: gpu.memory_mib for gpu in node.gpus}
-        if len(memory_mib.keys() & member.gpus) != len(member.gpus):
-            return False
-        if member.gpu_memory_mib:
-            gpus_fit = all(
-                uuid not in self.owners and self.lent_mib(uuid) + member.gpu_memory_mib <= memory_mib[uuid]
-                for uuid in member.gpus
-            )
-        else:
-            gpus_fit = all(self.is_free(uuid) for uuid in member.gpus)
-        return (
-            gpus_fit
-            and self.cpus + member.cpus <= node.cpus
-            and self.memory_mib + member.memory_mib <= node.memory_mib
-        )
-
-    def add(self, job: int, member: Member) -> None:
-        self.members += 1
-        self.cpus += member.cpus
-        self.memory_mib += member.memory_mib
-        for uuid in member.gpus:
-            if member.gpu_memory_mib:
-                self.tenants.setdefault(uuid, {})[job] = member.gpu_memory_mib
-            else:
-                self.owners[uuid] = job
-
-    def remove(self, job: int, member: Member) -> None:
-        self.members -= 1
-        self.cpus -= member.cpus
-        self.memory_mib -= member.memory_mib
-        for uuid in member.gpus:
-            if member.gpu_memory_mib:
-                del self.tenants[uuid][job]
-                if not self.tenants[uuid]:
-                    del self.tenants[uuid]
-            else:
-                del self.owners[uuid]
+    gpus: int
+    cpus: int
 
 
 @dataclass(slots=True)
 class MemberState:
-    """`key` names the member to its agent. It is unique even if a restored ledger repeats a job id."""
+    """`key` names the member to its agent. It is unique even if a restored ledger repeats a job id.
+
+    A member is `parked` while it is suspended and has no GPUs or cores booked. Its clock stands still for
+    longer: from `frozen_at` until its agent says that it runs again.
+    """
 
     key: str
     job: int
     index: int
     booking: Member
     gpus: tuple[Gpu, ...]
+    storage: str = ""
     launched_at: float | None = None
     cores: tuple[int, ...] = ()
+    make_way: MakeWay | None = None
+    parked: bool = False
+    frozen_at: float | None = None
+    frozen_s: float = 0.0
     exit: Exit | None = None
 
     @property
@@ -92,24 +68,65 @@ class MemberState:
         share_mib = self.booking.gpu_memory_mib
         return share_mib / self.gpus[0].memory_mib if share_mib else len(self.gpus)
 
+    @property
+    def holds(self) -> Member:
+        """What it has in its node's books now."""
+        if self.make_way is None:
+            return self.booking
+        if self.parked:
+            return self.suspended(self.make_way.image_mib)
+        return replace(self.booking, memory_mib=self.booking.memory_mib + self.make_way.image_mib)
+
+    @property
+    def lacks(self) -> Member:
+        """What it must have again to resume."""
+        return replace(self.booking, memory_mib=0, ports=())
+
+    def awaits(self, answer: Answer) -> bool:
+        """Whether this is the answer to its newest order, and not one that was heard before."""
+        order = self.make_way
+        if order is None or order.number != answer.number or self.parked or self.exit:
+            return False
+        if order.resume:
+            return answer.state == "resumed"
+        return answer.state == "refused" or (answer.state == "suspended" and order.how == "suspend")
+
+    def suspended(self, image_mib: int) -> Member:
+        memory_mib = self.booking.memory_mib + image_mib
+        return replace(self.booking, gpus=(), gpu_memory_mib=0, cpus=0, memory_mib=memory_mib)
+
     def run_s(self, now: float) -> float:
         if self.launched_at is None:
             return 0.0
-        return max(0.0, (self.exit.at if self.exit else now) - self.launched_at)
+        until = self.frozen_at if self.frozen_at is not None else self.exit.at if self.exit else now
+        return max(0.0, until - self.launched_at - self.frozen_s)
 
 
 @dataclass(slots=True)
 class Attempt:
-    """`outcome` is the first failure among the members or, if there was none, the last exit."""
+    """`outcome` is how it ended, and `culprit` the member that this goes back to.
+
+    `since` is when it last began to run or to stop. `refusals` are the newest for each way of making way.
+    """
 
     number: int
     started_at: float
     members: list[MemberState]
+    since: float
+    turn_s: float | None = None
     stop: Stop | None = None
     progress: Progress | None = None
     progress_at: float = 0.0
+    asked: int = 0
+    in_favour_of: int | None = None
+    refusals: dict[Literal["suspend", "ask"], Answer] = field(default_factory=dict)
+    switch_s: float = 0.0
     outcome: Exit | None = None
+    culprit: MemberState | None = None
     finished_at: float | None = None
+
+    def run_s(self, now: float) -> float:
+        return max(member.run_s(now) for member in self.members)
 
 
 class Line(NamedTuple):
@@ -120,30 +137,54 @@ class Line(NamedTuple):
 
 @dataclass(slots=True)
 class Job:
+    """`waiting_since` is when it was submitted, or last lost its room."""
+
     id: int
     spec: JobSpec
     submitted_at: float
+    waiting_since: float
+    queue: Queue
     state: JobState = JobState.PENDING
     attempts: list[Attempt] = field(default_factory=list)
     retries_used: int = 0
+    node_faults: int = 0
+    preemptions: int = 0
     cancelled_by: str | None = None
     finished_at: float | None = None
     story: list[Line] = field(default_factory=list)
 
     @property
-    def queue(self) -> Queue:
-        return Queue(self.spec.team, tuple(role.shape for role in self.spec.roles for _ in range(role.count)))
-
-    @property
     def live_attempt(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts and self.attempts[-1].finished_at is None else None
+
+    @property
+    def size(self) -> Size:
+        gpus = sum(shape.gpus or bool(shape.gpu_memory_mib) for shape in self.queue.members)
+        return Size(gpus, 0 if gpus else sum(shape.least_cpus for shape in self.queue.members))
+
+    @property
+    def weight(self) -> float:
+        """The service that it gets in a second, in GPUs. A share is taken for a card until it has run."""
+        gpus, cpus = self.size
+        if cpus:
+            return cpus / CORES_AS_A_GPU
+        return sum(member.gpu_share for member in self.attempts[-1].members) if self.attempts else gpus
 
     def attained_gpu_s(self, now: float) -> float:
         """Over all attempts. A tenant counts for its share of the card's memory."""
         return sum(m.gpu_share * m.run_s(now) for attempt in self.attempts for m in attempt.members)
 
+    def service(self, now: float) -> float:
+        return self.attained_gpu_s(now) if self.size.gpus else self.weight * self.run_s(now)
+
     def run_s(self, now: float) -> float:
-        return sum(max(m.run_s(now) for m in attempt.members) for attempt in self.attempts)
+        return sum(attempt.run_s(now) for attempt in self.attempts)
+
+
+class Hold(NamedTuple):
+    members: tuple[Member, ...]
+    behind: tuple[int, ...]
+    overdue: bool
 
 
 @dataclass(slots=True)
@@ -159,6 +200,13 @@ class Node:
 
 @dataclass(slots=True)
 class State:
+    """`placed` are the jobs with a live attempt, the `suspended` among them.
+
+    `needed` is the service that finished jobs had, by size and user, with None for all users. For
+    fairness, `served` is when each account last gave up room, `advanced` when a job of each queue last had
+    its first start, and `turns` when one that was overdue last got its turn.
+    """
+
     ledger: str = ""
     seq: int = 0
     now: float = 0.0
@@ -171,11 +219,26 @@ class State:
     )  # user, key: job, digest
     waiting: dict[Queue, dict[int, Job]] = field(default_factory=dict)
     placed: dict[int, Job] = field(default_factory=dict)
+    suspended: dict[int, Job] = field(default_factory=dict)
+    holds: dict[int, Hold] = field(default_factory=dict)
+    needed: dict[tuple[Size, str | None], deque[float]] = field(default_factory=dict)
+    served: dict[Account, float] = field(default_factory=dict)
+    advanced: dict[Queue, float] = field(default_factory=dict)
+    turns: dict[Queue, float] = field(default_factory=dict)
     requeued_seq: int = 0
 
     @property
     def pending(self) -> int:
         return sum(len(jobs) for jobs in self.waiting.values())
+
+    def capacity(self, on_gpus: bool) -> float:
+        """What GPU jobs, or CPU jobs, have to share out, in the units of `Job.weight`."""
+        nodes = [node.info for node in self.nodes.values() if node.silent_since is None]
+        return sum(len(n.gpus) for n in nodes) if on_gpus else sum(n.cpus for n in nodes) / CORES_AS_A_GPU
+
+    def live_attempt(self, job: int, number: int) -> Attempt | None:
+        placed = self.placed.get(job)
+        return placed.attempts[-1] if placed and len(placed.attempts) == number else None
 
     def may_join(self, info: NodeInfo) -> bool:
         """Another agent can take a node's name only when that node is silent, and may be running nothing."""

@@ -46,6 +46,10 @@ class Server(NamedTuple):
 
 
 def find_server(configured: str, say: Callable[[str], None]) -> Server:
+    return installed_server(configured) or _identify(_unpack_package(say))
+
+
+def installed_server(configured: str) -> Server | None:
     if configured:
         path = shutil.which(configured)
         if path is None:
@@ -53,7 +57,11 @@ def find_server(configured: str, say: Callable[[str], None]) -> Server:
     else:
         # Debian's package puts it in /usr/sbin, which is not on a user's PATH.
         places = [os.environ.get("PATH", os.defpath), "/usr/sbin", str(cache_home() / "bin")]
-        path = shutil.which("nats-server", path=os.pathsep.join(places)) or _unpack_package(say)
+        path = shutil.which("nats-server", path=os.pathsep.join(places))
+    return _identify(path) if path else None
+
+
+def _identify(path: str) -> Server:
     try:
         said = subprocess.run([path, "--version"], capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -28,8 +28,8 @@ from hostler.proto.text import count
 _TEND_EVERY_S = 0.25
 _LOCK_WITHIN_S = 6.0
 _SAY_WHY_AFTER_S = 20.0
-# Below the ephemeral range, so that no outgoing connection takes the port while its server restarts.
-_PORTS = range(20000, 32000)
+# Below jobs' ports and the ephemeral range, so that nothing takes the port while its server restarts.
+_PORTS = range(20000, 29500)
 
 Say = Callable[[str], None]
 
@@ -118,6 +118,7 @@ def _prepare(directory: ClusterDir, config: Config, server: nats.Server) -> Conf
         "bus.url": f"nats://{_address(nats_host, nats_port)}",
         "gateway.port": gateway_port,
         "gateway.token_file": str(directory.token),
+        "agent.address": config.agent.address or _reachable_at(nats_host),
         "agent.dir": os.path.abspath(config.agent.dir or directory.agent),
     }.items():
         config = settings.replace(config, name, value)
@@ -148,6 +149,11 @@ def _free_port(host: str, asked: int, preferred: Iterable[int], setting: str, ta
             if port != taken:
                 return port
     raise UserError(f"{failure or f'NATS has port {asked}'}; choose another with {setting}")
+
+
+def _reachable_at(host: str) -> str:
+    """Our own agent meets NATS on loopback, where the members of a gang on other machines cannot meet it."""
+    return socket.gethostname() if host in ("", "0.0.0.0", "::") else ""
 
 
 def _address(host: str, port: int) -> str:

@@ -1,34 +1,35 @@
-"""One scheduling pass: go down the queue, and start what fits."""
+"""One scheduling pass: go down the queue, start what fits, and make room for what should."""
 
 import heapq
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hostler.ledger.capacity import never_fits
-from hostler.ledger.state import Job, Queue, State
-from hostler.placement.fit import Fit, Miss, Peak, Room, fit
-from hostler.placement.reasons import no_room
-from hostler.proto.events import Started
+from hostler.ledger.state import Hold, Job, Queue, State
+from hostler.placement import holds, reasons
+from hostler.placement.fit import Need, Peak, needs_of, place
+from hostler.placement.floor import Floor
+from hostler.placement.preempt import Preemptor
+from hostler.placement.victims import Claim
+from hostler.proto import limits
+from hostler.proto.config import Config
+from hostler.proto.events import Booking, Held, Released, Resumed, Started
 from hostler.proto.job import Member
 from hostler.proto.messages import Offers, Ranking, Report, Waits
 
 # No more than the ranker sends of one queue, so that a pass never runs off the end of a ranking.
 MOST_STARTS = 128
+# This part of the cluster, or one job, can be given to overdue jobs at a time.
+OVERDUE_SHARE = 0.25
 _MOST_REASONS = 100
+_MOST_OWN_REASONS = 1000
+_NO_RANKING = Ranking(seq=0, policy="", strict=False, waiting={}, running={})
 
 
 class Plan(NamedTuple):
-    starts: list[Started]
+    decisions: list[Booking]
     waits: Waits
-
-
-class _Wait(NamedTuple):
-    """`in_line` is false for a job that only an absent node or a faulty GPU could hold."""
-
-    reason: str
-    in_line: bool
 
 
 def allocate(
@@ -36,101 +37,199 @@ def allocate(
     reports: Mapping[str, Report],
     ranking: Ranking | None,
     offers: Offers | None,
-    reserve_mib: int,
+    config: Config,
+    now: float,
 ) -> Plan:
     """`reports` are those of the nodes that were heard from just now."""
-    if not state.waiting:
+    if not state.waiting and not state.suspended:
         return Plan([], Waits({}))
-    rooms, unavailable = _survey(state, reports, offers, reserve_mib)
-    starts: list[Started] = []
-    reasons: dict[int, str] = {}
-    full: set[Queue] = set()
-    peak = Peak.of(rooms.values())
-    strict = ranking is not None and ranking.strict
-    for job in _in_order(state, ranking, full):
-        hopeless = any(peak.rules_out(role.shape) for role in job.spec.roles)
-        placed = None if hopeless else _place(job, rooms)
-        if placed:
-            for member in placed:
-                rooms[member.node].books.add(job.id, member)
-            starts.append(Started(job.id, len(job.attempts) + 1, placed))
-            if len(starts) == MOST_STARTS:
+    floor = Floor(state, reports, offers, config.broker.reserve, now)
+    return _Pass(floor, ranking or _NO_RANKING, config, now).run()
+
+
+class _Pass:
+    def __init__(self, floor: Floor, ranking: Ranking, config: Config, now: float) -> None:
+        self._floor = floor
+        self._state = floor.state
+        self._ranking = ranking
+        self._first_port = config.placement.first_port
+        self._now = now
+        self._preemptor = Preemptor(
+            floor, _NO_RANKING if ranking.strict else ranking, config.ranker.min_run, now
+        )
+        self._decisions: list[Booking] = []
+        self._served: set[int] = set()
+        self._booked = 0
+        self._reasons: dict[int, str] = {}
+        self._own: dict[int, str] = {}
+        for job, hold in self._state.holds.items():
+            if all(map(floor.could_hold, hold.members)):
+                floor.hold(job, hold)
+            else:
+                self._decisions.append(Released(job))
+        self._open_until = holds.open_until(floor, self._preemptor, now)
+        self._peak: Peak | None = None
+
+    def run(self) -> Plan:
+        state, ranking = self._state, self._ranking
+        for job_id in list(self._floor.holds):
+            self._serve_alone(state.jobs[job_id], state.holds[job_id].overdue and job_id in ranking.overdue)
+        for job_id in ranking.overdue:
+            if self._waits(job_id) and self._has_a_turn_for(job := state.jobs[job_id]):
+                self._serve_alone(job, overdue=True)
+        for job_id, job in state.suspended.items():
+            if (ranking.strict or job_id not in ranking.waiting) and self._waits(job_id):
+                self._serve_alone(job, overdue=False)
+        full: set[Queue] = set()
+        tried: set[object] = set()
+        for job in self._in_order(full):
+            if self._booked >= MOST_STARTS:
                 break
-            peak = Peak.of(rooms.values())
-            continue
-        full.add(job.queue)
-        if strict or len(reasons) < _MOST_REASONS:
-            wait = _explain(state, job, rooms, unavailable, reserve_mib)
-            blocks = strict and wait.in_line
-            if blocks or len(reasons) < _MOST_REASONS:
-                reasons[job.id] = wait.reason
-            if ranking and blocks:
-                behind = f"waiting behind job {job.id} ({ranking.policy}), which is {wait.reason}"
-                return Plan(starts, Waits(reasons, behind, job.id))
-    too_many = f"waiting for room, behind at least {_MOST_REASONS} jobs that are waiting too"
-    return Plan(starts, Waits(reasons, too_many if len(full) > _MOST_REASONS else None))
+            if job.id in state.suspended:
+                self._serve_alone(job, overdue=False)
+                continue
+            # Jobs of one queue fare alike, except in whether they may borrow room that is held.
+            kind = (job.queue, job.spec.preempt, job.spec.time_limit_s) if self._open_until else job.queue
+            if kind in tried or self._serve(job, overdue=False):
+                continue
+            tried.add(kind)
+            if job.queue not in full and (ranking.strict or len(self._reasons) < _MOST_REASONS):
+                wait = reasons.explain(self._floor, self._preemptor, job)
+                blocks = ranking.strict and wait.in_line
+                if blocks or len(self._reasons) < _MOST_REASONS:
+                    self._reasons[job.id] = wait.reason
+                if blocks:
+                    behind = f"waiting behind job {job.id} ({ranking.policy}), which is {wait.reason}"
+                    return Plan(self._decisions, Waits(self._reasons, behind, job.id, self._own))
+            full.add(job.queue)
+        too_many = f"waiting for room, behind at least {_MOST_REASONS} jobs that are waiting too"
+        others = too_many if len(full) > _MOST_REASONS else None
+        return Plan(self._decisions, Waits(self._reasons, others, None, self._own))
 
+    def _serve_alone(self, job: Job, overdue: bool) -> None:
+        """For a job whose lot says nothing of the others in its queue."""
+        if self._serve(job, overdue):
+            return
+        if job.id not in self._state.suspended:
+            self._served.discard(job.id)
+        elif len(self._own) < _MOST_OWN_REASONS:
+            self._own[job.id] = reasons.explain(self._floor, self._preemptor, job).reason
 
-def _survey(
-    state: State, reports: Mapping[str, Report], offers: Offers | None, reserve_mib: int
-) -> tuple[dict[str, Room], dict[str, str]]:
-    rooms, unavailable = {}, {}
-    for name, node in sorted(state.nodes.items()):
-        report = reports.get(name)
-        if report is None or node.silent_since is not None:
-            unavailable[name] = "its agent is not reporting"
-        elif report.problem:
-            unavailable[name] = report.problem
-        else:
-            healthy = [
-                gpu for gpu in node.info.gpus if not ((use := report.gpus.get(gpu.uuid)) and use.fault)
-            ]
-            offered = None if offers is None else offers.capacity_mib.get(name, {})
-            rooms[name] = Room(node.info, node.books.copy(), healthy, offered, reserve_mib)
-    return rooms, unavailable
+    def _serve(self, job: Job, overdue: bool) -> bool:
+        """Whether the job has room now, or has room held for it."""
+        self._served.add(job.id)
+        needs = needs_of(job)
+        if members := self._free_room(job, needs) or self._borrowed_room(job, needs):
+            self._start(job, members, overdue)
+            return True
+        if hold := self._make_room(job, needs, overdue):
+            if len(self._own) < _MOST_OWN_REASONS:
+                self._own[job.id] = reasons.held(self._floor, hold)
+        elif job.id in self._floor.holds:
+            self._floor.release(job.id)
+            self._decisions.append(Released(job.id))
+            self._peak = None
+        return hold is not None
 
+    def _free_room(self, job: Job, needs: Sequence[Need]) -> tuple[Member, ...] | None:
+        if job.id not in self._floor.holds:
+            self._peak = self._peak or Peak.of(self._floor.rooms.values())
+            if any(self._peak.rules_out(need.shape) for need in needs):
+                return None
+        return place(needs, self._floor.rooms_without([job.id]))
 
-def _in_order(state: State, ranking: Ranking | None, full: Container[Queue]) -> Iterator[Job]:
-    """Ranked jobs, then the rest as they arrived. A queue is left as soon as the caller finds it full."""
-    ranked = ranking.waiting if ranking else {}
-    for job_id in ranked:
-        job = state.jobs.get(job_id)
-        if job and job_id in state.waiting.get(queue := job.queue, ()) and queue not in full:
-            yield job
-
-    def unranked(queue: Queue) -> Iterator[Job]:
-        for job in state.waiting[queue].values():
-            if queue in full:
-                return
-            if job.id not in ranked:
-                yield job
-
-    yield from heapq.merge(*map(unranked, state.waiting), key=lambda job: job.id)
-
-
-def _place(job: Job, rooms: Mapping[str, Room]) -> tuple[Member, ...] | None:
-    members: dict[str, Member] = {}
-    for index, role in enumerate(job.spec.roles):
-        tried = (fit(role.shape, room) for name, room in rooms.items() if name not in members)
-        best = heapq.nsmallest(role.count, (f for f in tried if isinstance(f, Fit)), key=lambda f: f.cost)
-        if len(best) < role.count:
+    def _borrowed_room(self, job: Job, needs: Sequence[Need]) -> tuple[Member, ...] | None:
+        """Backfill: room that is held, for a job that will not keep the holder waiting."""
+        if not self._open_until or job.id in self._floor.holds or job.id in self._ranking.overdue:
             return None
-        members |= {chosen.member.node: replace(chosen.member, role=index) for chosen in best}
-    return tuple(members.values())
+        surely, if_suspended = holds.lenders(self._state, job, self._open_until, self._now)
+        if surely and (members := place(needs, self._floor.rooms_without(surely))):
+            return members
+        members = place(needs, self._floor.rooms_without(if_suspended)) if if_suspended != surely else None
+        return members if members and holds.could_be_suspended(self._floor, job, members) else None
 
+    def _make_room(self, job: Job, needs: Sequence[Need], overdue: bool) -> Hold | None:
+        floor, preemptor = self._floor, self._preemptor
+        hold = floor.holds.get(job.id)
+        if hold and holds.under_way(floor, hold, self._now):
+            return hold
+        if self._ranking.strict or self._ranking is _NO_RANKING:
+            return None
+        if found := preemptor.now(job, needs, overdue):
+            hold = self._hold(job, found, overdue)
+            self._decisions += preemptor.orders(job, found, overdue)
+            return hold
+        if overdue:
+            if hold and holds.can_come_true(floor, needs, hold):
+                return hold
+            found = preemptor.eventually(job, needs)
+        elif job.size.gpus > 1:
+            ahead = (
+                [self._state.jobs[each] for each in hold.behind if each in self._state.placed] if hold else []
+            )
+            if (
+                hold
+                and not hold.overdue
+                and ahead
+                and all(preemptor.yields_soon(job, each) for each in ahead)
+            ):
+                return hold
+            found = preemptor.soon(job, needs)
+        return self._hold(job, found, overdue) if found else None
 
-def _explain(
-    state: State, job: Job, rooms: Mapping[str, Room], unavailable: Mapping[str, str], reserve_mib: int
-) -> _Wait:
-    if not state.nodes:
-        return _Wait("waiting for a node: 0 have joined the cluster", in_line=False)
-    shape = job.spec.roles[0].shape
-    able = [name for name, node in state.nodes.items() if not never_fits(shape, [node.info], reserve_mib)]
-    if not able and (refusal := never_fits(shape, (n.info for n in state.nodes.values()), reserve_mib)):
-        return _Wait(f"waiting for a larger node: {refusal.detail}", in_line=False)
-    tried = (fit(shape, rooms[name]) for name in sorted(able) if name in rooms)
-    misses = [miss for miss in tried if isinstance(miss, Miss)]
-    absent = {name: unavailable[name] for name in able if name in unavailable}
-    healthy = (replace(miss.room.info, gpus=tuple(miss.room.gpus)) for miss in misses)
-    in_line = any(not never_fits(shape, [info], reserve_mib) for info in healthy)
-    return _Wait(no_room(shape, misses, absent), in_line)
+    def _hold(self, job: Job, found: Claim, overdue: bool) -> Hold:
+        hold = Hold(found.members, found.behind, overdue)
+        if hold != self._floor.holds.get(job.id):
+            self._floor.hold(job.id, hold)
+            self._decisions.append(Held(job.id, *hold))
+            self._open_until.pop(job.id, None)
+            self._peak = None
+            self._booked += len(hold.members)
+        return hold
+
+    def _start(self, job: Job, members: tuple[Member, ...], overdue: bool) -> None:
+        turn_s = self._ranking.overdue[job.id] if overdue else None
+        if job.id in self._state.suspended:
+            self._decisions.append(Resumed(job.id, len(job.attempts), turn_s))
+        else:
+            members = (replace(members[0], ports=self._ports(job, members[0].node)), *members[1:])
+            self._decisions.append(Started(job.id, len(job.attempts) + 1, members, turn_s))
+        self._floor.book(job.id, members)
+        if turn_s is not None:
+            self._floor.turns.append(job)
+        self._peak = None
+        self._booked += len(members)
+
+    def _ports(self, job: Job, node: str) -> tuple[int, int]:
+        """They follow from the id, so that agents on one machine differ too, and a new attempt has others."""
+        taken, pairs = self._floor.rooms[node].books.ports, limits.PORTS // 2
+        ports = (
+            self._first_port + 2 * ((job.id + 499 * len(job.attempts) + n) % pairs) for n in range(pairs)
+        )
+        return next((port, port + 1) for port in ports if taken.isdisjoint((port, port + 1)))
+
+    def _has_a_turn_for(self, job: Job) -> bool:
+        floor, on_gpus = self._floor, bool(job.size.gpus)
+        holders = (self._state.jobs[holder] for holder, hold in floor.holds.items() if hold.overdue)
+        given = sum(other.weight for other in (*holders, *floor.turns) if bool(other.size.gpus) == on_gpus)
+        return not given or given + job.weight <= OVERDUE_SHARE * self._state.capacity(on_gpus)
+
+    def _waits(self, job_id: int) -> bool:
+        job = self._state.jobs.get(job_id)
+        if job is None or job_id in self._served:
+            return False
+        return job_id in self._state.suspended or job_id in self._state.waiting.get(job.queue, ())
+
+    def _in_order(self, full: Container[Queue]) -> Iterator[Job]:
+        """Ranked jobs, then the rest as they arrived. Of those, a queue is left once it is found full."""
+        state, ranked = self._state, self._ranking.waiting
+        yield from (state.jobs[job_id] for job_id in ranked if self._waits(job_id))
+
+        def unranked(queue: Queue) -> Iterator[Job]:
+            for job in state.waiting[queue].values():
+                if queue in full:
+                    return
+                if job.id not in ranked and job.id not in self._served:
+                    yield job
+
+        yield from heapq.merge(*map(unranked, state.waiting), key=lambda job: job.id)

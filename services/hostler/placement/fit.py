@@ -1,12 +1,15 @@
 """How well one member fits one node, or what it lacks there."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from hostler.ledger.state import Books
+from msgspec.structs import replace
+
+from hostler.ledger.books import Books
+from hostler.ledger.state import Job
 from hostler.placement.topology import closest, spread
 from hostler.proto import limits
 from hostler.proto.job import Member, Shape
@@ -22,6 +25,10 @@ class Room:
     gpus: list[Gpu]
     offers: Mapping[int, int] | None
     reserve_mib: int
+
+    @property
+    def healthy(self) -> NodeInfo:
+        return replace(self.info, gpus=tuple(self.gpus))
 
     @property
     def free_gpus(self) -> list[Gpu]:
@@ -79,50 +86,110 @@ class Fit(NamedTuple):
     member: Member
 
 
-def fit(shape: Shape, room: Room) -> Fit | Miss:
-    info, books = room.info, room.books
+class Need(NamedTuple):
+    """What one member of a waiting job needs. One that is suspended needs its own `place` again."""
+
+    role: int
+    shape: Shape
+    storage: str | None = None
+    place: Member | None = None
+
+    def allows(self, node: NodeInfo) -> bool:
+        return node.name == self.place.node if self.place else self.storage in (None, node.storage)
+
+
+def needs_of(job: Job) -> list[Need]:
+    if attempt := job.live_attempt:
+        place = attempt.members[0].lacks
+        return [Need(place.role, replace(job.queue.members[0], cpus=place.cpus, memory_mib=0), None, place)]
+    roles = [(index, role.shape) for index, role in enumerate(job.spec.roles) for _ in range(role.count)]
+    storages = job.queue.storages or [None] * len(roles)
+    return [Need(*role, storage) for role, storage in zip(roles, storages, strict=True)]
+
+
+def miss(need: Need, room: Room) -> Miss | None:
+    """The first thing that the node lacks."""
+    shape, info, books = need.shape, room.info, room.books
+    if shape.gpus and (most := max(map(len, _free_by_model(need, room)), default=0)) < shape.gpus:
+        return Miss(room, Lack.GPUS, most)
+    share_mib = shape.gpu_memory_mib
+    if share_mib and (most := max(map(room.spare_mib, _cards(need, room)), default=0)) < share_mib:
+        return Miss(room, Lack.GPU_MEMORY, most)
+    if (free_cpus := max(0, info.cpus - books.cpus)) < shape.least_cpus:
+        return Miss(room, Lack.CPUS, free_cpus)
+    if (free_mib := max(0, info.memory_mib - books.memory_mib)) < shape.memory_mib:
+        return Miss(room, Lack.MEMORY, free_mib)
+    if need.place is None and books.members >= limits.JOBS_PER_NODE:
+        return Miss(room, Lack.PLACE, 0)
+    return None
+
+
+def fit(need: Need, room: Room) -> Fit:
+    """For a need that does not `miss`."""
+    if need.place:
+        return Fit((), need.place)
+    shape, info, books = need.shape, room.info, room.books
     free = room.free_gpus
-    opens_node = not books.members
     gpus: list[Gpu] = []
     cost: tuple[int, ...]
     if shape.gpus:
-        by_model = defaultdict(list)
-        for gpu in free:
-            if gpu.is_a(shape.gpu_model):
-                by_model[gpu.label].append(gpu)
-        enough = [alike for alike in by_model.values() if len(alike) >= shape.gpus]
-        if not enough:
-            return Miss(room, Lack.GPUS, max(map(len, by_model.values()), default=0))
+        enough = [alike for alike in _free_by_model(need, room) if len(alike) >= shape.gpus]
         alike = min(enough, key=lambda alike: (alike[0].emulated, len(alike)))
         gpus = closest(alike, shape.gpus)
         cost = (gpus[0].emulated, len(free) == len(info.gpus), spread(gpus), len(free))
     elif shape.gpu_memory_mib:
-        cards = [gpu for gpu in room.gpus if gpu.is_a(shape.gpu_model)]
-        roomy = [gpu for gpu in cards if room.spare_mib(gpu) >= shape.gpu_memory_mib]
-        if not roomy:
-            return Miss(room, Lack.GPU_MEMORY, max(map(room.spare_mib, cards), default=0))
+        roomy = [gpu for gpu in _cards(need, room) if room.spare_mib(gpu) >= shape.gpu_memory_mib]
         card = min(roomy, key=lambda gpu: (gpu.emulated, gpu in free, room.spare_mib(gpu)))
         gpus = [card]
         cost = (card.emulated, card in free, len(free) == len(info.gpus), room.spare_mib(card), len(free))
     else:
         # Cores beside a free GPU are worth more than cores elsewhere.
         cost = (bool(free), bool(info.gpus))
-
-    free_cpus, free_mib = info.cpus - books.cpus, info.memory_mib - books.memory_mib
-    if free_cpus < shape.least_cpus:
-        return Miss(room, Lack.CPUS, max(0, free_cpus))
-    if free_mib < shape.memory_mib:
-        return Miss(room, Lack.MEMORY, max(0, free_mib))
-    if books.members >= limits.JOBS_PER_NODE:
-        return Miss(room, Lack.PLACE, 0)
     member = Member(
+        role=need.role,
         node=info.name,
         gpus=tuple(gpu.uuid for gpu in gpus),
         gpu_memory_mib=shape.gpu_memory_mib,
         cpus=shape.cpus or _even_share(room, shape.gpus or shape.gpu_memory_mib / gpus[0].memory_mib),
         memory_mib=shape.memory_mib,
     )
-    return Fit((*cost, opens_node, free_cpus, free_mib), member)
+    return Fit((*cost, not books.members, info.cpus - books.cpus, info.memory_mib - books.memory_mib), member)
+
+
+def place(needs: Sequence[Need], rooms: Mapping[str, Room]) -> tuple[Member, ...] | None:
+    """A node of its own for every member, or none. A gang stays on one storage if it can."""
+    fits = {
+        need: sorted(
+            (fit(need, room) for room in rooms.values() if need.allows(room.info) and not miss(need, room)),
+            key=lambda each: each.cost,
+        )
+        for need in set(needs)
+    }
+    storages = (rooms[each.member.node].info.storage for each in fits[needs[0]]) if len(needs) > 1 else ()
+    for storage in [*dict.fromkeys(storages), None]:
+        members: dict[str, Member] = {}
+        for need in needs:
+            free = (each.member for each in fits[need] if each.member.node not in members)
+            if not (member := next((m for m in free if storage in (None, rooms[m.node].info.storage)), None)):
+                break
+            members[member.node] = member
+        else:
+            return tuple(members.values())
+    return None
+
+
+def _cards(need: Need, room: Room) -> list[Gpu]:
+    if need.place:
+        return [gpu for gpu in room.gpus if gpu.uuid in need.place.gpus]
+    return [gpu for gpu in room.gpus if gpu.is_a(need.shape.gpu_model)]
+
+
+def _free_by_model(need: Need, room: Room) -> Collection[list[Gpu]]:
+    by_model = defaultdict(list)
+    for gpu in _cards(need, room):
+        if room.books.is_free(gpu.uuid):
+            by_model[gpu.label].append(gpu)
+    return by_model.values()
 
 
 def _even_share(room: Room, gpus: float) -> int:

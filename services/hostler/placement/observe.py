@@ -1,7 +1,7 @@
 """What in an agent's report is news to the ledger."""
 
 from hostler.ledger.state import Attempt, State
-from hostler.proto.events import Decision, Exited, Launched, NodeJoined, Progressed
+from hostler.proto.events import Answered, Decision, Exited, Launched, NodeJoined, Progressed
 from hostler.proto.job import Progress
 from hostler.proto.messages import Report
 
@@ -21,8 +21,13 @@ def observe(state: State, report: Report, now: float) -> list[Decision]:
         attempt = state.jobs[member.job].attempts[-1]
         if member.launched_at is None and seen.started_at is not None:
             news.append(Launched(member.job, attempt.number, member.index, seen.started_at, seen.cores))
-        if seen.progress and (seen.exit or _worth_recording(attempt, seen.progress, now)):
+        answer = seen.answer if seen.answer and member.awaits(seen.answer) and not attempt.stop else None
+        if seen.progress and (seen.exit or answer or _worth_recording(attempt, seen.progress, now)):
             news.append(Progressed(member.job, attempt.number, seen.progress))
+        elif attempt.progress and not seen.progress and len(attempt.members) == 1 and not seen.exit:
+            news.append(Progressed(member.job, attempt.number, None))  # it was only one epoch's bar
+        if answer:
+            news.append(Answered(member.job, attempt.number, answer, seen.cores))
         if seen.exit:
             news.append(Exited(member.job, attempt.number, member.index, seen.exit))
     return news

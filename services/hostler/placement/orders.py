@@ -1,7 +1,7 @@
 """What the ledger says that a node should be running."""
 
 from hostler.ledger.state import Job, MemberState, Node, State
-from hostler.proto.job import Launch, Stop
+from hostler.proto.job import Gang, Launch, Stop
 from hostler.proto.messages import Order
 
 
@@ -9,11 +9,12 @@ def order(state: State, node: Node, member: MemberState) -> Order:
     """The order without its environment, which is not in the ledger."""
     job = state.jobs[member.job]
     launched = member.launched_at is not None
-    launch = None if launched else _launch(job, node, member)
-    return Order(key=member.key, launched=launched, launch=launch, stop=job.attempts[-1].stop)
+    launch = None if launched else _launch(state, job, node, member)
+    stop = job.attempts[-1].stop
+    return Order(key=member.key, launched=launched, launch=launch, stop=stop, make_way=member.make_way)
 
 
-def _launch(job: Job, node: Node, member: MemberState) -> Launch:
+def _launch(state: State, job: Job, node: Node, member: MemberState) -> Launch:
     spec, booking = job.spec, member.booking
     role = spec.roles[booking.role]
     return Launch(
@@ -28,6 +29,23 @@ def _launch(job: Job, node: Node, member: MemberState) -> Launch:
         memory_mib=booking.memory_mib if role.memory_asked else node.info.memory_mib,
         memory_asked=role.memory_asked,
         epochs=spec.epochs,
+        progress=spec.progress,
         time_limit_s=spec.time_limit_s,
         stop=Stop(spec.signal, spec.grace_s),
+        gang=_gang(state, job, member),
+    )
+
+
+def _gang(state: State, job: Job, member: MemberState) -> Gang | None:
+    members = job.attempts[-1].members
+    first = members[0]
+    if not first.booking.ports:
+        return None
+    return Gang(
+        rank=member.index,
+        size=len(members),
+        address=state.nodes[first.booking.node].info.address if len(members) > 1 else "127.0.0.1",
+        port=first.booking.ports[0],
+        control_port=first.booking.ports[1],
+        secret=first.key,
     )

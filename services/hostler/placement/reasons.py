@@ -1,20 +1,91 @@
 """Why a job is waiting, as a sentence with numbers."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from hostler.placement.fit import Lack, Miss
+from hostler.ledger.capacity import never_fits, too_few_nodes
+from hostler.ledger.state import Hold, Job
+from hostler.placement.fit import Lack, Miss, Need, miss, needs_of
+from hostler.placement.floor import Floor
+from hostler.placement.preempt import Preemptor
 from hostler.proto import limits
-from hostler.proto.job import Shape
-from hostler.proto.text import count
+from hostler.proto.job import JobState, Shape
+from hostler.proto.text import count, listed
 from hostler.proto.units import format_size
 
 
-def no_room(shape: Shape, misses: Sequence[Miss], unavailable: Mapping[str, str]) -> str:
+class Wait(NamedTuple):
+    """`in_line` is false for a job that only an absent node or a faulty GPU could hold."""
+
+    reason: str
+    in_line: bool
+
+
+def explain(floor: Floor, preemptor: Preemptor, job: Job) -> Wait:
+    state, needs = floor.state, needs_of(job)
+    if not state.nodes:
+        return Wait("waiting for a node: 0 have joined the cluster", in_line=False)
+    shape, infos = needs[0].shape, [node.info for node in state.nodes.values()]
+    if refusal := never_fits(shape, infos, floor.reserve_mib):
+        return Wait(f"waiting for a larger node: {refusal.detail}", in_line=False)
+    if refusal := too_few_nodes(shape, len(needs), infos, floor.reserve_mib):
+        return Wait(f"waiting for more nodes: {refusal.detail}", in_line=False)
+    able = {
+        info.name: need
+        for info in infos
+        if (need := next((n for n in needs if n.allows(info)), None))
+        and not never_fits(shape, [info], floor.reserve_mib)
+    }
+    tried = {
+        name: miss(need, floor.rooms[name]) for name, need in sorted(able.items()) if name in floor.rooms
+    }
+    misses = [each for each in tried.values() if each]
+    absent = {name: floor.unavailable[name] for name in able if name in floor.unavailable}
+    healthy = sum(not never_fits(shape, [floor.rooms[name].healthy], floor.reserve_mib) for name in tried)
+    parts = [_own_place(floor, needs[0]) if needs[0].place and misses else _no_room(shape, misses, absent)]
+    if len(needs) > 1:
+        parts = [
+            f"{count(len(needs), 'node')} at once, and {len(tried) - len(misses)} could start it",
+            *parts,
+        ]
+        parts[1] = f"the others lack {parts[1]}"
+    if job.queue.storages and len(able) < len(infos) and not needs[0].place:
+        where = listed("node", sorted(able)) if able else "a node that is gone"
+        parts.append(f"its checkpoints keep it to {where}")
+    if holders := sorted({holder for each in misses for holder in floor.held_on(each.room.info.name)}):
+        parts.append(f"room is held for {listed('job', holders)}")
+    elif hindrance := preemptor.hindrance(job, (each.room.info.name for each in misses)):
+        parts.append(hindrance)
+    return Wait(f"waiting for {'; '.join(parts)}", healthy >= len(needs))
+
+
+def held(floor: Floor, hold: Hold) -> str:
+    where = listed("node", [member.node for member in hold.members])
+    busy = (JobState.RUNNING, JobState.STOPPING)
+    ahead = [job for job in hold.behind if floor.state.jobs[job].state in busy]
+    what = f"{listed('job', ahead)} to leave" if ahead else "the last jobs to leave"
+    return f"waiting for {what} the room on {where} that is held for it"
+
+
+def _own_place(floor: Floor, need: Need) -> str:
+    assert need.place is not None
+    node = floor.state.nodes[need.place.node]
+    users = sorted(m.job for m in node.members.values() if set(m.holds.gpus) & set(need.place.gpus))
+    indexes = [gpu.index for gpu in node.info.gpus if gpu.uuid in need.place.gpus]
+    lacking = miss(need, floor.rooms[node.info.name])
+    if lacking and lacking.lack != Lack.GPUS:
+        return _describe(need.shape, lacking)
+    return f"its {listed('GPU', indexes)} on {node.info.name}" + f", in use by {listed('job', users)}" * bool(
+        users
+    )
+
+
+def _no_room(shape: Shape, misses: Sequence[Miss], unavailable: Mapping[str, str]) -> str:
     """For each thing that is lacking, the node that came nearest. Both list only nodes big enough."""
     parts = []
     for lack in Lack:
-        if lacking := [miss for miss in misses if miss.lack == lack]:
-            nearest = max(lacking, key=lambda miss: miss.free)
+        if lacking := [each for each in misses if each.lack == lack]:
+            nearest = max(lacking, key=lambda each: each.free)
             others = f", the most of {count(len(lacking), 'node')}" if len(lacking) > 1 else ""
             parts.append(_describe(shape, nearest) + others)
     sentence = "; or for ".join(parts) or "a node"
@@ -22,7 +93,7 @@ def no_room(shape: Shape, misses: Sequence[Miss], unavailable: Mapping[str, str]
         name, why = min(unavailable.items())
         more = f" (and {len(unavailable) - 1} more)" if len(unavailable) > 1 else ""
         sentence += f"{';' if parts else ':'} {name} is unavailable{more}: {why}"
-    return f"waiting for {sentence}"
+    return sentence
 
 
 def _describe(shape: Shape, miss: Miss) -> str:

@@ -136,13 +136,14 @@ class Placement:
     async def _start_jobs(self) -> None:
         reports = self._reports.fresh(_RESPONSIVE_S)
         ranking, offers = self._ranking.current, self._offers.current
-        # Most reports are heartbeats that change nothing which a pass depends on.
+        # Most reports are heartbeats that change nothing which a pass depends on. But time does.
         health = {name: (r.problem, [use.fault for use in r.gpus.values()]) for name, r in reports.items()}
-        inputs = (self._state.seq, health, ranking and (ranking.strict, list(ranking.waiting)), offers)
+        beat = time.monotonic() // HEARTBEAT_S
+        inputs = (self._state.seq, health, ranking and (ranking.seq, list(ranking.waiting)), offers, beat)
         if inputs != self._planned_on:
-            plan = allocate(self._state, reports, ranking, offers, self._config.broker.reserve)
-            if plan.starts:
-                await self._commit(list(plan.starts))
+            plan = allocate(self._state, reports, ranking, offers, self._config, time.time())
+            if plan.decisions:
+                await self._commit(list(plan.decisions))
             self._planned_on, self._waits = inputs, plan.waits
         await self._bus.publish(subjects.WAITS, self._waits)
 

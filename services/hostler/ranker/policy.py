@@ -3,70 +3,93 @@
 A policy sees a JobView and nothing else, so it cannot learn a declared run time or a time limit.
 """
 
-import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from hostler.ledger.forecast import Forecast, forecast
 from hostler.ledger.state import Job, State
 from hostler.proto.job import Progress
-from hostler.proto.messages import Ranking
+from hostler.ranker import history
 
-# Together these keep a ranking within one message.
-QUEUE_HEAD = 256
-MOST_RANKED = 12_000
+TIRESIAS_SPLIT_GPU_S = 3600
+ELAS_RUNNING = 2.0
+ELAS_PLUS_RUNNING = 1.5
+DAY_S = 86400
 
 
 class JobView(NamedTuple):
+    """`service` is in GPU-seconds, and so is what finished jobs like this one `needed`."""
+
     id: int
     running: bool
+    gpus: float
     run_s: float
-    attained_gpu_s: float
-    progress_per_s: float | None
+    waited_s: float
+    service: float
+    forecast: Forecast | None
+    needed: Collection[float]
+    trial_s: float
+
+
+def view(state: State, job: Job, progress: Progress | None, min_run_s: float, now: float) -> JobView:
+    run_s = job.run_s(now)
+    return JobView(
+        id=job.id,
+        running=job.id in state.placed and job.id not in state.suspended,
+        gpus=job.weight,
+        run_s=run_s,
+        waited_s=max(0.0, now - job.submitted_at - run_s),
+        service=job.service(now),
+        forecast=forecast(job, progress, now),
+        needed=history.like(state, job)[0],
+        trial_s=min_run_s,
+    )
 
 
 def fifo(job: JobView) -> float:
     return job.id
 
 
-def elas(job: JobView) -> float:
-    """Attained service over epoch progress rate, halved for a running job.
+def tiresias(job: JobView) -> float:
+    """Two queues, split by attained service. Within each, running jobs come first."""
+    return 2 * (job.service >= TIRESIAS_SPLIT_GPU_S) + (not job.running)
 
-    A job whose rate is unknown is taken to be half done. So it ranks by its attained service and its
-    age, on the same scale as the others, and printing no epochs is no way to the front.
-    """
-    if not job.attained_gpu_s:
-        return 0.0
-    rank = job.attained_gpu_s / (job.progress_per_s or 0.5 / job.run_s)
-    return rank / 2 if job.running else rank
+
+def elas(job: JobView) -> float:
+    """Attained service over epoch progress rate, halved for a running job."""
+    rank = job.service * whole_run_s(job)
+    return rank / ELAS_RUNNING if job.running else rank
+
+
+def elas_plus(job: JobView) -> float:
+    """The GPU-seconds still needed, less the longer it has waited, and less while it runs."""
+    rank = still_needed(job) / (1 + job.waited_s / DAY_S)
+    return rank / ELAS_PLUS_RUNNING if job.running else rank
+
+
+def still_needed(job: JobView) -> float:
+    if job.forecast:
+        return job.gpus * job.forecast.left_s
+    if not job.service:
+        return history.of_a_new_job(job.needed, job.gpus * job.trial_s)
+    return history.still_needed(job.needed, job.service)
+
+
+def whole_run_s(job: JobView) -> float:
+    """One over the progress rate. No job takes less than it has already run, whatever it claims."""
+    if job.forecast:
+        return max(1 / job.forecast.per_s, job.run_s + job.forecast.overrun_s)
+    return job.run_s + still_needed(job) / job.gpus
 
 
 class Policy(NamedTuple):
     rank: Callable[[JobView], float]
-    strict: bool
+    strict: bool = False
 
 
-POLICIES = {"fifo": Policy(fifo, strict=True), "elas": Policy(elas, strict=False)}
-
-
-def rank(state: State, name: str, progress_of: Callable[[Job], Progress | None], now: float) -> Ranking:
-    policy = POLICIES[name]
-
-    def ranked(job: Job) -> tuple[float, int]:
-        progress = progress_of(job)
-        per_s = progress.per_s if progress else None
-        running = job.live_attempt is not None
-        view = JobView(job.id, running, job.run_s(now), job.attained_gpu_s(now), per_s)
-        return float(policy.rank(view)), job.id
-
-    heads = [heapq.nsmallest(QUEUE_HEAD, map(ranked, jobs.values())) for jobs in state.waiting.values()]
-    # The head of one queue may end before that of another begins. A strict order must have no such hole.
-    most = QUEUE_HEAD if policy.strict else MOST_RANKED
-    waiting = heapq.nsmallest(most, (entry for head in heads for entry in head))
-    running = heapq.nlargest(MOST_RANKED, map(ranked, state.placed.values()))
-    return Ranking(
-        seq=state.seq,
-        policy=name,
-        strict=policy.strict,
-        waiting={job: value for value, job in waiting},
-        running={job: value for value, job in reversed(running)},
-    )
+POLICIES = {
+    "fifo": Policy(fifo, strict=True),
+    "tiresias": Policy(tiresias),
+    "elas": Policy(elas),
+    "elas-plus": Policy(elas_plus),
+}

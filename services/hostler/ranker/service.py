@@ -6,8 +6,9 @@ import time
 from hostler.ledger.follower import Follower
 from hostler.ledger.reports import Reports
 from hostler.proto import subjects
-from hostler.proto.messages import HEARTBEAT_S
-from hostler.ranker.policy import rank
+from hostler.proto.messages import HEARTBEAT_S, ExplainRank
+from hostler.ranker.explain import explain
+from hostler.ranker.order import rank
 from hostler.runtime.pacing import Bell
 from hostler.runtime.process import Process
 
@@ -17,11 +18,19 @@ async def serve(process: Process) -> None:
     reports = await Reports.follow(process.bus, follower.state)
     bell = Bell()
     follower.listeners.append(bell.ring)
+    state, config = follower.state, process.config.ranker
+    ranking = rank(state, config, reports.progress, time.time())
+
+    async def on_question(question: ExplainRank) -> str:
+        job = state.jobs.get(question.job)
+        return explain(state, config, ranking, job, reports.progress(job), time.time()) if job else ""
+
+    await process.bus.answer(subjects.EXPLAIN_RANK, ExplainRank, on_question)
     await process.bus.answer_pings("ranker")
     process.ready()
     while True:
         began = time.monotonic()
-        ranking = rank(follower.state, process.config.ranker.policy, reports.progress, time.time())
+        ranking = rank(state, config, reports.progress, time.time())
         await process.bus.publish(subjects.RANKING, ranking)
         # However fast jobs arrive, ranking takes at most a fifth of a core.
         await asyncio.sleep(min(HEARTBEAT_S, 4 * (time.monotonic() - began)))

@@ -1,0 +1,142 @@
+"""What a training program can say to Hostler, and ask of it. Off the cluster it all does nothing.
+
+This file needs only the standard library, of Python 3.8 or newer, and can be copied into a project.
+"""
+
+from __future__ import annotations
+
+import os
+import selectors
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+__all__ = ["checkpoint_dir", "finished", "report", "should_stop"]
+
+_CONNECTS_WITHIN_S = 5.0
+_ANSWERS_WITHIN_S = 120.0
+_RECONNECT_AFTER_S = 5.0
+
+
+def report(epoch: float, epochs: int) -> None:
+    """Says that `epoch` of `epochs` are done. It may be a fraction, and steps will do as well as epochs."""
+    try:
+        done, total = float(epoch), int(epochs)
+    except (TypeError, ValueError, OverflowError):
+        done, total = -1.0, 0
+    if 0 <= done <= total and total:
+        _line.tell(f"report {done!r} {total}")
+    else:
+        _line.warn(f"report({epoch!r}, {epochs!r}) is ignored: it takes 0 <= epoch <= epochs")
+
+
+def should_stop() -> bool:
+    """Whether to save a checkpoint now, and exit. The job is then started again when there is room.
+
+    Call it once a step, in every rank: all of them get their first True at the same step.
+    """
+    return _line.should_stop()
+
+
+def checkpoint_dir(otherwise: str | os.PathLike[str] = "checkpoints") -> Path:
+    """A directory that exists, and that every attempt of the job finds as the last one left it."""
+    path = Path(os.environ.get("HOSTLER_CHECKPOINT_DIR") or otherwise)
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def finished() -> None:
+    """Says that all the work is done, so that exit code 0 ends the job even though it was told to stop."""
+    if path := os.environ.get("HOSTLER_FINISHED_FILE"):
+        try:
+            Path(path).touch()
+        except OSError as error:
+            _line.warn(f"finished() could not be recorded: {error}")
+
+
+class _Line:
+    """One process's connection to the job's first shim. No failure of it ever reaches the program."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._socket: socket.socket | None = None
+        self._connect_at = 0.0
+        self._asked = 0
+        self._stop_at = 0
+        self._warned: set[str] = set()
+
+    def should_stop(self) -> bool:
+        with self._lock:
+            self._asked += 1
+            try:
+                # Word may have come unasked, from a shim that is gone by now.
+                if self._socket and not self._stop_at and _readable(self._socket):
+                    self._stop_at = _read_number(self._socket)
+                if connection := self.tell(f"stop? {self._asked}"):
+                    stop_at = _read_number(connection)
+                    self._stop_at = self._stop_at or stop_at
+            except (OSError, ValueError) as error:
+                self._lost(error)
+            return 0 < self._stop_at <= self._asked
+
+    def tell(self, message: str) -> socket.socket | None:
+        with self._lock:
+            try:
+                if connection := self._socket or self._connect():
+                    connection.sendall(f"{message}\n".encode())
+            except (OSError, ValueError) as error:
+                self._lost(error)
+            return self._socket
+
+    def warn(self, message: str) -> None:
+        if "HOSTLER_CONTROL" in os.environ and message[:8] not in self._warned:
+            self._warned.add(message[:8])
+            print(f"hostler.job: {message}", file=sys.stderr)
+
+    def forget(self) -> None:
+        """In a forked child, which must not speak on its parent's connection, nor keep it open."""
+        if self._socket:
+            self._socket.close()
+        self._lock, self._socket = threading.RLock(), None
+
+    def _connect(self) -> socket.socket | None:
+        where = os.environ.get("HOSTLER_CONTROL")
+        if not where or time.monotonic() < self._connect_at:
+            return None
+        host, port, secret = where.split()
+        self._socket = socket.create_connection((host, int(port)), _CONNECTS_WITHIN_S)
+        self._socket.settimeout(_ANSWERS_WITHIN_S)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket.sendall(f"{secret}\n".encode())
+        return self._socket
+
+    def _lost(self, error: Exception) -> None:
+        if self._socket:
+            self._socket.close()
+        self._socket = None
+        # A refusal costs nothing, and is usual while the first member is still starting.
+        if not (self._stop_at or isinstance(error, ConnectionRefusedError)):
+            self._connect_at = time.monotonic() + _RECONNECT_AFTER_S
+            self.warn(f"no answer from Hostler ({error}); the program goes on")
+
+
+def _readable(connection: socket.socket) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection, selectors.EVENT_READ)
+        return bool(selector.select(0))
+
+
+def _read_number(connection: socket.socket) -> int:
+    line = b""
+    while not line.endswith(b"\n"):
+        if not (data := connection.recv(4096)):
+            raise ConnectionError("it hung up")
+        line += data
+    return max(map(int, line.split()))
+
+
+_line = _Line()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_line.forget)

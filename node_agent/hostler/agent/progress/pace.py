@@ -1,0 +1,75 @@
+"""How fast a job advances, and by when it has thereby promised to end."""
+
+from collections import deque
+
+from hostler.agent.progress.position import Position
+from hostler.proto.job import Progress
+
+_SHORTEST_SPAN_S = 0.2
+# A resumed run may begin its bar at 0, and then jump to where it was.
+_JUMPS_WITHIN_S = 5.0
+_SLACK = 1.5
+# How often a forecast is forgiven because progress now comes from another bar.
+_FRESH_STARTS = 5
+
+
+class Pace:
+    """The rate is that of the last two tenths of the job, or so.
+
+    A forecast is renewed only when the job gets a tenth further than it has ever been. So one that stalls
+    at 99%, creeps towards 100% or starts over is held to what it said before.
+    """
+
+    def __init__(self) -> None:
+        self.progress: Progress | None = None
+        self._source = ""
+        self._sources = 0
+        self._marks: deque[tuple[float, float]] = deque(maxlen=3)
+        self._advances = 0
+        self._tenths = -1
+        self._due_s: float | None = None
+        self._first: tuple[float, float] | None = None
+
+    def see(self, position: Position | None, at_s: float) -> None:
+        last = self.progress
+        if position is None:
+            self.progress = None
+            return
+        fraction, per_s = position.fraction, None
+        if position.source != self._source:
+            self._source, self._sources, last = position.source, self._sources + 1, None
+            if self._sources <= _FRESH_STARTS:
+                self._tenths, self._due_s = -1, None
+        if last is None or fraction < last.fraction:
+            self._marks.clear()
+            self._marks.append((at_s, fraction))
+            self._advances = 0
+            self._first = self._first or (at_s, fraction)
+        elif fraction > last.fraction:
+            per_s = self._advance(fraction, at_s) or last.per_s
+        elif (position.epoch, position.epochs) == (last.epoch, last.epochs):
+            return
+        else:
+            per_s = last.per_s
+        assert self._first is not None
+        self.progress = Progress(
+            fraction, position.epoch, position.epochs, per_s, position.unit, at_s, self._due_s, *self._first
+        )
+
+    def _advance(self, fraction: float, at_s: float) -> float | None:
+        since_s, since_fraction = self._marks[0]
+        if self._first and self._first[1] == 0 and at_s - self._first[0] < _JUMPS_WITHIN_S:
+            self._first = (self._first[0], fraction)
+        if at_s - since_s < _SHORTEST_SPAN_S:
+            if self._advances == 0 and at_s - since_s < _SHORTEST_SPAN_S / 10:
+                self._marks[0] = (at_s, fraction)
+            return None
+        per_s = (fraction - since_fraction) / (at_s - since_s)
+        self._advances += 1
+        if self._advances == 1:
+            self._marks.clear()  # the first stretch has the warm-up in it, or that jump
+        if int(10 * fraction) > self._tenths or self._advances == 1:
+            self._marks.append((at_s, fraction))
+        if min(9, int(10 * fraction)) > self._tenths:
+            self._tenths, self._due_s = min(9, int(10 * fraction)), at_s + _SLACK * (1 - fraction) / per_s
+        return per_s

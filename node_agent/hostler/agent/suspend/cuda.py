@@ -1,0 +1,140 @@
+"""The real driver, behind a helper process: a call into it can hang for ever, or crash its caller.
+
+`python -m hostler.agent.suspend.cuda UUID...` is that helper. It answers one line of JSON with another.
+"""
+
+import contextlib
+import ctypes
+import json
+import select
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import psutil
+
+from hostler.agent.suspend.calls import CardMemory, DriverError, Move, ProcessState
+from hostler.proto.units import format_duration
+
+# Without persistence mode, cuInit wakes every card of the machine.
+_STARTS_WITHIN_S = 60.0
+# Far below what a card copies, so that only a hang runs into the deadline.
+_SLOWEST_MIB_PER_S = 200
+
+
+class CudaCalls:
+    real = True
+
+    def __init__(self, uuids: Sequence[str], timeout_s: float) -> None:
+        self._uuids = uuids
+        self._timeout_s = timeout_s
+        self._helper: tuple[subprocess.Popen[bytes], psutil.Process] | None = None
+
+    @property
+    def helper_pid(self) -> int | None:
+        return helper[0].pid if (helper := self._helper) else None
+
+    def state(self, pid: int) -> ProcessState | None:
+        code, state = self._ask("cuCheckpointProcessGetState", ["GetState", pid], self._timeout_s)
+        return None if code else ProcessState(min(state, ProcessState.IN_TRANSIT))
+
+    def move(self, move: Move, pid: int, size_mib: int) -> None:
+        call = f"cuCheckpointProcess{move}"
+        # A lock has a time-out of its own, which is given the chance to run out first.
+        deadline_s = 2 * self._timeout_s + size_mib / _SLOWEST_MIB_PER_S
+        if code := self._ask(call, [move, pid, round(1000 * self._timeout_s)], deadline_s)[0]:
+            raise DriverError.of(call, code)
+
+    def memory(self) -> list[CardMemory]:
+        return msgspec.convert(
+            self._ask("NVML", ["memory"], self._timeout_s), list[CardMemory], str_keys=True
+        )
+
+    def close(self) -> None:
+        if self._helper:
+            (helper, process), self._helper = self._helper, None
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+            # It may be stuck in the kernel, so it is not waited for.
+            for pipe in filter(None, (helper.stdin, helper.stdout)):
+                pipe.close()
+
+    def _ask(self, call: str, question: list[object], deadline_s: float) -> Any:
+        try:
+            if self._helper is None:
+                command = [sys.executable, "-P", "-m", __name__, *self._uuids]
+                helper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+                self._helper = helper, psutil.Process(helper.pid)
+                self._answer("the driver's start", _STARTS_WITHIN_S)
+            assert self._helper[0].stdin is not None
+            self._helper[0].stdin.write(json.dumps(question).encode() + b"\n")
+            return self._answer(call, deadline_s)
+        except (OSError, psutil.Error, DriverError) as error:
+            self.close()
+            raise error if isinstance(error, DriverError) else DriverError(f"{call}: {error}") from None
+
+    def _answer(self, call: str, deadline_s: float) -> Any:
+        assert self._helper is not None
+        pipe, poller = self._helper[0].stdout, select.poll()
+        assert pipe is not None
+        poller.register(pipe, select.POLLIN)
+        if not poller.poll(1000 * deadline_s):
+            raise DriverError(f"{call} did not answer within {format_duration(deadline_s)}")
+        if not (line := pipe.readline()):
+            raise DriverError(f"{call} crashed")
+        answer = json.loads(line)
+        if isinstance(answer, str):
+            raise DriverError(answer)
+        return answer
+
+
+def load_libcuda() -> ctypes.CDLL:
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise DriverError(f"the CUDA driver did not load: {error}") from None
+    if not hasattr(cuda, "cuCheckpointProcessLock"):
+        raise DriverError("the driver has no checkpoint API, which came with version 570")
+    if code := cuda.cuInit(0):  # a restore needs it, unless persistence mode is on
+        raise DriverError.of("cuInit", code)
+    return cuda
+
+
+def _call(cuda: ctypes.CDLL, name: str, pid: int, timeout_ms: int = 0) -> tuple[int, int]:
+    """Every call's argument is 64 zeroed bytes. The first four are Lock's time-out, or GetState's result."""
+    argument = (ctypes.c_uint32 * 16)(timeout_ms if name == "Lock" else 0)
+    return getattr(cuda, f"cuCheckpointProcess{name}")(ctypes.c_int(pid), argument), argument[0]
+
+
+def main() -> None:
+    from hostler.agent.drivers import Nvml
+    from hostler.proto.problems import UserError
+
+    def memory() -> list[CardMemory] | str:
+        cards = []
+        for gpu in nvml.gpus:
+            sample = nvml.sample(gpu)
+            if sample.used_mib is None:
+                return sample.fault or f"NVML does not say how much memory is in use on GPU {gpu.index}"
+            cards.append(
+                CardMemory(gpu.index, sample.used_mib, gpu.memory_mib - sample.used_mib, sample.holders)
+            )
+        return cards
+
+    try:
+        cuda, nvml = load_libcuda(), Nvml(",".join(sys.argv[1:]))
+        if len(nvml.gpus) != len(sys.argv[1:]):
+            raise DriverError("; ".join(nvml.notes))
+    except (DriverError, UserError) as error:
+        print(json.dumps(str(error)), flush=True)
+        return
+    print("[]", flush=True)
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        print(json.dumps(memory() if name == "memory" else _call(cuda, name, *arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""Whether a card can suspend a job, found by a whole cycle: a lock can work where a checkpoint does not.
+
+`python -m hostler.agent.suspend.probe` is the guinea pig. It fills some GPU memory, and checks it when told.
+"""
+
+import contextlib
+import ctypes
+import os
+import random
+import select
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+import psutil
+
+from hostler.agent.cgroups import Cgroup
+from hostler.agent.suspend.calls import DriverError, EmulatedCalls
+from hostler.agent.suspend.cuda import CudaCalls, load_libcuda
+from hostler.agent.suspend.mover import Mover, NotNowError, RuinedError
+from hostler.proto.units import format_size
+
+SIZE_MIB = 64
+# With its context, the guinea pig takes several hundred MiB, which a job on the card might need.
+_IDLE_MIB = 1024
+_ANSWERS_WITHIN_S = 60.0
+
+
+class Probe(NamedTuple):
+    """`problem` is None if it worked. One that was not `tried` says nothing about the card."""
+
+    problem: str | None
+    tried: bool = True
+    out_s: float = 0.0
+    in_s: float = 0.0
+
+
+def probe(uuid: str, timeout_s: float) -> Probe:
+    calls = CudaCalls([uuid], timeout_s)
+    try:
+        (card,) = calls.memory()
+        if card.holders or card.used_mib > _IDLE_MIB:
+            return Probe(f"it is in use ({format_size(card.used_mib)}), so it was not tried", tried=False)
+        return _cycle(uuid, calls)
+    except (DriverError, NotNowError, RuinedError, OSError, psutil.Error) as error:
+        return Probe(str(error))
+    finally:
+        calls.close()
+
+
+def freezing(parent: Cgroup | None) -> str | None:
+    """What is wrong with the half of a suspension that needs no GPU, if anything."""
+    cgroup = parent and parent.child(f"hostler-probe-{os.getpid()}")
+    try:
+        if cgroup:
+            cgroup.create(sorted(os.sched_getaffinity(0)), 64)
+        enter = cgroup.enter if cgroup else None
+        with subprocess.Popen(
+            "cat", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, preexec_fn=enter
+        ) as child:
+            try:
+                process = psutil.Process(child.pid)
+                mover = Mover(EmulatedCalls([], 1), lambda: [process], cgroup)
+                mover.out(0)
+                assert child.stdin is not None
+                assert child.stdout is not None
+                child.stdin.write(b"awake\n")
+                ran_on = select.select([child.stdout], [], [], 0.2)[0]
+                mover.back()
+                _expect(child, "awake")
+            finally:
+                child.kill()
+        return "a process went on running while it was frozen" if ran_on else None
+    except (DriverError, NotNowError, OSError, subprocess.SubprocessError) as error:
+        return str(error)
+    finally:
+        if cgroup:
+            cgroup.remove()
+
+
+def _cycle(uuid: str, calls: CudaCalls) -> Probe:
+    command, env = [sys.executable, "-P", "-m", __name__], os.environ | {"CUDA_VISIBLE_DEVICES": uuid}
+    child = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+    assert child.stdin is not None
+    try:
+        process = psutil.Process(child.pid)
+        _expect(child, "filled")
+        if calls.state(child.pid) is None:
+            return Probe("the driver does not take a CUDA process for one")
+        mover, began = Mover(calls, lambda: [process]), time.monotonic()
+        mover.out(most_mib=1 << 30)
+        out = time.monotonic()
+        mover.back()
+        back = time.monotonic()
+        child.stdin.write(b"\n")
+        _expect(child, "intact")
+        return Probe(None, out_s=out - began, in_s=back - out)
+    finally:
+        child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.communicate(timeout=10)
+
+
+def _expect(child: "subprocess.Popen[bytes]", word: str) -> None:
+    assert child.stdout is not None
+    if not select.select([child.stdout], [], [], _ANSWERS_WITHIN_S)[0]:
+        raise DriverError("a test process stopped answering")
+    if (said := child.stdout.readline().decode().strip()) != word:
+        raise DriverError(said or "a test process crashed")
+
+
+def _be_the_guinea_pig() -> None:
+    cuda = load_libcuda()
+
+    def call(name: str, *arguments: object) -> None:
+        if code := getattr(cuda, name)(*arguments):
+            raise DriverError.of(name, code)
+
+    device, context, address = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_uint64()
+    written, size = random.randbytes(SIZE_MIB << 20), ctypes.c_size_t(SIZE_MIB << 20)
+    call("cuDeviceGet", ctypes.byref(device), 0)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    call("cuCtxSetCurrent", context)
+    call("cuMemAlloc_v2", ctypes.byref(address), size)
+    call("cuMemcpyHtoD_v2", address, written, size)
+    print("filled", flush=True)
+    sys.stdin.readline()
+    read = ctypes.create_string_buffer(size.value)
+    call("cuMemcpyDtoH_v2", read, address, size)
+    print("intact" if read.raw == written else "GPU memory came back changed", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        _be_the_guinea_pig()
+    except DriverError as error:
+        print(error, flush=True)

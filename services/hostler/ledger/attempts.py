@@ -1,0 +1,161 @@
+"""How an attempt starts, stops and ends, and what then becomes of its job. Part of `apply`."""
+
+from msgspec.structs import replace
+
+from hostler.ledger.moves import between, finish, move, run
+from hostler.ledger.state import Attempt, Job, Line, MemberState, State
+from hostler.proto import events as e
+from hostler.proto.job import Exit, JobState, Stop
+from hostler.proto.text import count
+from hostler.proto.units import format_duration, format_size
+
+# How often a job goes back to the queue, without using up a retry, when a node cannot start it.
+FREE_REQUEUES = 5
+# Once one member of a gang has made way, the others have at least this long to finish saving.
+GANG_SAVES_WITHIN_S = 600.0
+
+
+def start(state: State, record_id: str, event: e.Started) -> None:
+    job = state.jobs.get(event.job)
+    if job is None or job.state != JobState.PENDING or event.attempt != len(job.attempts) + 1:
+        return
+    if not len(job.queue.members) == len(event.members) == len({m.node for m in event.members}):
+        return
+    for index, booking in enumerate(event.members):
+        node = state.nodes.get(booking.node)
+        if node is None or node.silent_since is not None or not node.books.fits(node.info, booking):
+            return
+        if job.queue.storages and job.queue.storages[index] != node.info.storage:
+            return
+    attempt = Attempt(event.attempt, state.now, [], since=state.now, progress_at=state.now)
+    for index, booking in enumerate(event.members):
+        node = state.nodes[booking.node]
+        key = f"{job.id}.{event.attempt}.{index}-{record_id}"
+        gpus = tuple(gpu for gpu in node.info.gpus if gpu.uuid in booking.gpus)
+        member = MemberState(key, job.id, index, booking, gpus, node.info.storage)
+        attempt.members.append(member)
+        node.members[key] = member
+        node.books.add(job.id, booking)
+        node.changed_seq = state.seq
+    if not job.attempts:
+        state.advanced[job.queue] = state.now
+    job.attempts.append(attempt)
+    run(state, job, event.turn_s)
+    places = "; ".join(map(describe, attempt.members))
+    job.story.append(
+        Line(
+            state.now, "started", f"attempt {event.attempt} started on {places}{describe_turn(event.turn_s)}"
+        )
+    )
+
+
+def launched(state: State, event: e.Launched) -> None:
+    if (member := _live_member(state, event)) and member.launched_at is None:
+        member.launched_at = between(state.jobs[event.job].attempts[-1].started_at, event.at, state.now)
+        member.cores = event.cores
+
+
+def exited(state: State, event: e.Exited) -> None:
+    if member := _live_member(state, event):
+        end(state, member, event.exit)
+
+
+def stop(state: State, job: Job, order: Stop) -> None:
+    """A second stop may send another signal, but can only bring the end nearer."""
+    attempt = job.attempts[-1]
+    if attempt.stop is not None:
+        order = replace(order, grace_s=min(order.grace_s, attempt.stop.grace_s))
+    if order != attempt.stop:
+        attempt.stop, attempt.since = order, state.now
+        for member in attempt.members:
+            state.nodes[member.booking.node].changed_seq = state.seq
+    if job.state != JobState.STOPPING:
+        move(state, job, JobState.STOPPING)
+
+
+def end(state: State, member: MemberState, exit: Exit) -> None:
+    job = state.jobs[member.job]
+    attempt = job.attempts[-1]
+    member.exit = replace(exit, at=between(member.launched_at or attempt.started_at, exit.at, state.now))
+    node = state.nodes[member.booking.node]
+    del node.members[member.key]
+    node.books.remove(job.id, member.holds)
+    node.changed_seq = state.seq
+    if all(other.exit for other in attempt.members):
+        _settle(state, job, attempt)
+    elif not exit.succeeded and attempt.stop is None:
+        if exit.cause == "preempted" or attempt.members[0].make_way:
+            stop(state, job, Stop(None, max(job.spec.grace_s, GANG_SAVES_WITHIN_S)))
+        else:
+            stop(state, job, Stop("SIGTERM", job.spec.grace_s))
+            job.story.append(Line(state.now, "stopping", f"{_named(attempt, member, exit)}; the others stop"))
+
+
+def describe(member: MemberState) -> str:
+    booking = member.booking
+    parts = [count(booking.cpus, "core"), f"{format_size(booking.memory_mib)} of RAM"]
+    if member.gpus:
+        share = f"{format_size(booking.gpu_memory_mib)} of " if booking.gpu_memory_mib else ""
+        kind = "emulated GPU" if member.gpus[0].emulated else "GPU"
+        parts.insert(0, f"{share}{kind} {','.join(str(gpu.index) for gpu in member.gpus)}")
+    return f"{booking.node} with {', '.join(parts)}"
+
+
+def describe_turn(turn_s: float | None) -> str:
+    return "" if turn_s is None else f"; it was overdue, so it is left to run for {format_duration(turn_s)}"
+
+
+def _settle(state: State, job: Job, attempt: Attempt) -> None:
+    exits = [(member.exit, member) for member in attempt.members if member.exit]
+    preempted = any(exit.cause == "preempted" for exit, _ in exits)
+    outcome, attempt.culprit = min(exits, key=lambda pair: _precedence(pair[0], preempted))
+    if not outcome.succeeded and outcome.cause != "preempted":
+        outcome = replace(outcome, reason=_named(attempt, attempt.culprit, outcome))
+    at = max(exit.at for exit, _ in exits)
+    attempt.outcome, attempt.finished_at = outcome, at
+    if outcome.succeeded:
+        finish(state, job, JobState.SUCCEEDED, outcome.reason, at)
+    elif job.cancelled_by is not None:
+        unconfirmed = f"; {outcome.reason}" if outcome.cause == "lost" else ""
+        finish(state, job, JobState.CANCELLED, f"cancelled by {job.cancelled_by}{unconfirmed}", at)
+    elif outcome.cause == "cancelled":
+        finish(state, job, JobState.CANCELLED, outcome.reason, at)
+    elif outcome.cause == "preempted":
+        job.preemptions += 1
+        job.queue = job.queue._replace(storages=tuple(member.storage for member in attempt.members))
+        _requeue(state, job, f"{outcome.reason}; it goes on in a new attempt", at)
+    elif outcome.cause in ("node_fault", "port_taken") and job.node_faults < FREE_REQUEUES:
+        job.node_faults += 1
+        _requeue(state, job, f"{outcome.reason}; it is queued again", at)
+    elif job.retries_used < job.spec.retries:
+        job.retries_used += 1
+        retry = f"retry {job.retries_used} of {job.spec.retries}"
+        _requeue(state, job, f"{outcome.reason}; {retry} is queued", at)
+    else:
+        finish(state, job, JobState.FAILED, outcome.reason, at)
+
+
+def _precedence(exit: Exit, preempted: bool) -> tuple[int, float]:
+    """Which member's exit stands for a gang's. When one leaves, the others often fail in its wake."""
+    if exit.succeeded:
+        return 0 if preempted and exit.cause == "finished" else 6, -exit.at
+    first = {"cancelled": 1, "time_limit": 2, "preempted": 3, "stopped": 5}
+    return first.get(exit.cause, 4), exit.at
+
+
+def _named(attempt: Attempt, member: MemberState, exit: Exit) -> str:
+    alone = len(attempt.members) == 1
+    return exit.reason if alone else f"member {member.index} on {member.booking.node}: {exit.reason}"
+
+
+def _requeue(state: State, job: Job, reason: str, at: float) -> None:
+    job.story.append(Line(at, "requeued", f"attempt {len(job.attempts)}: {reason}"))
+    move(state, job, JobState.PENDING)
+
+
+def _live_member(state: State, event: e.Launched | e.Exited) -> MemberState | None:
+    attempt = state.live_attempt(event.job, event.attempt)
+    if attempt is None or not 0 <= event.member < len(attempt.members):
+        return None
+    member = attempt.members[event.member]
+    return None if member.exit else member

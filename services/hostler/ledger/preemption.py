@@ -1,0 +1,120 @@
+"""How room is held, and how a job makes way and comes back. Part of `apply`."""
+
+from msgspec.structs import replace
+
+from hostler.ledger import attempts
+from hostler.ledger.moves import between, move, run
+from hostler.ledger.state import Hold, Job, Line, MemberState, State
+from hostler.proto import events as e
+from hostler.proto.job import JobState, MakeWay
+from hostler.proto.text import listed
+from hostler.proto.units import format_duration, format_size
+
+
+def hold(state: State, event: e.Held) -> None:
+    job = state.jobs.get(event.job)
+    if job is None or job.state not in (JobState.PENDING, JobState.SUSPENDED):
+        return
+    if len(event.members) != len(job.queue.members) or any(m.node not in state.nodes for m in event.members):
+        return
+    state.holds[job.id] = Hold(event.members, event.behind, event.overdue)
+    where = listed("node", [member.node for member in event.members])
+    message = f"room on {where} is held for it, behind {listed('job', event.behind)}"
+    if event.overdue:
+        message = f"it is overdue, so {message}"
+    if job.story[-1].message != message:
+        job.story.append(Line(state.now, "held", message))
+
+
+def preempt(state: State, event: e.Preempted) -> None:
+    attempt = state.live_attempt(event.job, event.attempt)
+    if attempt is None or event.in_favour_of not in state.holds:
+        return
+    job, first = state.jobs[event.job], attempt.members[0]
+    settled = all(m.launched_at is not None and not m.exit and not m.make_way for m in attempt.members)
+    if job.state != JobState.RUNNING or job.spec.preempt == "never" or not settled:
+        return
+    if order := event.make_way:
+        node = state.nodes[first.booking.node]
+        if order.number != attempt.asked + 1 or (order.how == "suspend" and len(attempt.members) > 1):
+            return
+        if order.resume or (
+            order.image_mib and node.books.memory_mib + order.image_mib > node.info.memory_mib
+        ):
+            return
+        attempt.asked, attempt.since = order.number, state.now
+        _rebook(state, first, order, parked=False)
+        move(state, job, JobState.STOPPING)
+        how = "it is to be suspended" if order.how == "suspend" else "should_stop() tells it to save and exit"
+    elif stop := event.stop:
+        attempts.stop(state, job, stop)
+        told = f"it is sent {stop.signal}" if stop.signal else "should_stop() tells it"
+        how = f"{told}, with {format_duration(stop.grace_s)} to save and exit"
+    else:
+        return
+    attempt.in_favour_of, attempt.turn_s = event.in_favour_of, None
+    job.story.append(
+        Line(state.now, "preempted", f"by {_who(state.jobs[event.in_favour_of])}, {event.why}; {how}")
+    )
+    state.jobs[event.in_favour_of].story.append(Line(state.now, "preempts", f"{_who(job)} is to make way"))
+
+
+def answered(state: State, event: e.Answered) -> None:
+    attempt = state.live_attempt(event.job, event.attempt)
+    if attempt is None or not attempt.members[0].awaits(event.answer):
+        return
+    job, member, answer = state.jobs[event.job], attempt.members[0], event.answer
+    order = member.make_way
+    assert order is not None
+    if attempt.stop:
+        return  # it keeps what it has booked until it has ended
+    at = between(attempt.since, answer.at, state.now)
+    if answer.state == "suspended":
+        member.frozen_at, attempt.switch_s = at, answer.took_s
+        job.preemptions += 1
+        _rebook(state, member, order, parked=True)
+        move(state, job, JobState.SUSPENDED)
+        image = f"; {format_size(order.image_mib)} of RAM is booked for its GPU memory" * bool(
+            order.image_mib
+        )
+        job.story.append(
+            Line(state.now, "suspended", f"suspended in {format_duration(answer.took_s)}{image}")
+        )
+    elif answer.state == "resumed":
+        member.frozen_s += 0.0 if member.frozen_at is None else max(0.0, at - member.frozen_at)
+        member.frozen_at, member.cores = None, event.cores
+        attempt.since, attempt.switch_s = at, attempt.switch_s + answer.took_s
+        _rebook(state, member, None, parked=False)
+    else:
+        attempt.refusals[order.how] = replace(answer, at=state.now)
+        _rebook(state, member, None, parked=False)
+        move(state, job, JobState.RUNNING)
+        job.story.append(Line(state.now, "ran_on", f"it runs on: {answer.reason}"))
+
+
+def resume(state: State, event: e.Resumed) -> None:
+    attempt = state.live_attempt(event.job, event.attempt)
+    if attempt is None or event.job not in state.suspended:
+        return
+    job, member = state.jobs[event.job], attempt.members[0]
+    node = state.nodes[member.booking.node]
+    if node.silent_since is not None or not node.books.fits(node.info, member.lacks):
+        return
+    assert member.make_way is not None
+    _rebook(state, member, replace(member.make_way, resume=True), parked=False)
+    waited = format_duration(state.now - job.waiting_since)
+    run(state, job, event.turn_s)
+    turn = attempts.describe_turn(event.turn_s)
+    job.story.append(Line(state.now, "resumed", f"after {waited}, on {attempts.describe(member)}{turn}"))
+
+
+def _rebook(state: State, member: MemberState, order: MakeWay | None, parked: bool) -> None:
+    node = state.nodes[member.booking.node]
+    node.books.remove(member.job, member.holds)
+    member.make_way, member.parked = order, parked
+    node.books.add(member.job, member.holds)
+    node.changed_seq = state.seq
+
+
+def _who(job: Job) -> str:
+    return f"job {job.id} ({job.spec.name}, of {job.spec.user})"

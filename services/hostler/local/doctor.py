@@ -1,0 +1,109 @@
+"""`hostler doctor`: tries each thing that Hostler needs of a machine, and says what works."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from hostler.agent import cgroups, setup
+from hostler.agent.drivers import Nvml
+from hostler.agent.suspend import probe
+from hostler.local import nats
+from hostler.proto.config import Config
+from hostler.proto.problems import UserError
+from hostler.proto.text import count
+from hostler.proto.units import format_duration, format_size
+
+
+class Finding(Struct, frozen=True):
+    """What is "limited" works in a lesser way. What has "failed" should work here, and does not."""
+
+    check: str
+    status: Literal["ok", "limited", "skipped", "failed"]
+    detail: str
+
+
+def examine(config: Config) -> Iterator[Finding]:
+    yield _nats(config)
+    yield from _containment(config)
+    yield _checkpoint_root(config)
+    yield Finding("address", "ok", f"the members of a gang would meet at {setup.address(config)}")
+    yield from _gpus(config)
+
+
+def _nats(config: Config) -> Finding:
+    try:
+        server = nats.installed_server(config.nats.server)
+    except UserError as error:
+        return Finding("nats-server", "failed", str(error))
+    if server is None:
+        return Finding(
+            "nats-server", "skipped", "not installed; `hostler up` fetches one, and an agent needs none"
+        )
+    return Finding("nats-server", "limited" if server.warning else "ok", server.warning or server.path)
+
+
+def _containment(config: Config) -> Iterator[Finding]:
+    found, wanted = cgroups.find(config.agent.containment), config.agent.containment
+    if wanted not in ("auto", found.name):
+        yield Finding("cgroups", "failed", f"agent.containment is {wanted}, but there are {found.note}")
+    elif found.parent is None:
+        yield Finding("cgroups", "limited", found.note or "agent.containment is subreaper")
+    else:
+        ram = "RAM is held by the kernel" if found.parent.memory else "RAM is polled"
+        cores = "cores by a cpuset" if found.parent.cpuset else "cores are an affinity"
+        whole = found.parent.memory and found.parent.cpuset
+        yield Finding("cgroups", "ok" if whole else "limited", f"{found.name}: {ram}, and {cores}")
+    yield _freezing(found.parent)
+
+
+def _freezing(parent: cgroups.Cgroup | None) -> Finding:
+    problem = probe.freezing(parent)
+    detail = (
+        problem or "a process stood still and went on, so jobs on CPUs and emulated GPUs can be suspended"
+    )
+    return Finding("freezing", "failed" if problem else "ok", detail)
+
+
+def _checkpoint_root(config: Config) -> Finding:
+    if not config.agent.checkpoint_root:
+        own = "agent.checkpoint_root is not set, so a job that is requeued comes back to this node"
+        return Finding("checkpoints", "limited", own)
+    try:
+        root = setup.checkpoint_root(config.agent, Path(tempfile.gettempdir()))
+        detail = f"{root} is storage {setup.storage(root)}; jobs move among the nodes that say the same"
+    except UserError as error:
+        return Finding("checkpoints", "failed", str(error))
+    return Finding("checkpoints", "ok", detail)
+
+
+def _gpus(config: Config) -> Iterator[Finding]:
+    if config.agent.gpus == "none":
+        yield Finding("NVML", "skipped", "agent.gpus is none")
+        return
+    try:
+        nvml = Nvml(config.agent.gpus)
+    except UserError as error:
+        yield Finding("NVML", "failed", str(error))
+        return
+    if nvml.version:
+        yield Finding("NVML", "ok", f"driver {nvml.version}, {count(len(nvml.gpus), 'usable GPU')}")
+    elif not nvml.notes:
+        yield Finding("NVML", "skipped", "there is no NVIDIA driver, so only CPUs and emulated GPUs are used")
+    yield from (Finding("NVML", "failed", note) for note in nvml.notes)
+    for gpu in nvml.gpus:
+        name, about = f"GPU {gpu.index}", f"{gpu.model}, {format_size(gpu.memory_mib)}"
+        if fault := nvml.sample(gpu).fault:
+            yield Finding(name, "failed", f"{about}: {fault}")
+            continue
+        result = probe.probe(gpu.uuid, config.agent.driver_timeout)
+        if not result.tried:
+            yield Finding(name, "skipped", f"{about}: {result.problem}")
+        elif result.problem:
+            yield Finding(name, "limited", f"{about}: runs jobs, but cannot suspend them: {result.problem}")
+        else:
+            out, back = format_duration(result.out_s), format_duration(result.in_s)
+            times = f"out in {out}, and back unchanged in {back}"
+            yield Finding(name, "ok", f"{about}: can suspend; {probe.SIZE_MIB}MiB went {times}")

@@ -1,0 +1,136 @@
+"""The cluster as one pass sees it: what is booked, what the pass has started, and what is held for whom."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from hostler.ledger.books import Books
+from hostler.ledger.state import Hold, Job, MemberState, State
+from hostler.placement.fit import Room
+from hostler.proto.job import JobState, Member
+from hostler.proto.messages import Offers, Report
+
+# By job, those that are leaving: the RAM that its GPU memory will take, or None if it ends.
+Leavers = Mapping[int, int | None]
+
+
+# Beyond its grace, a job that is stopping is counted on to leave for this long.
+_LEAVES_WITHIN_S = 900.0
+
+
+class Floor:
+    """`rooms` are the nodes that take jobs, less what is held. `unavailable` says why the others do not.
+
+    `turns` are the jobs that were overdue, and are still being left to run.
+    """
+
+    def __init__(
+        self, state: State, reports: Mapping[str, Report], offers: Offers | None, reserve_mib: int, now: float
+    ) -> None:
+        self.state = state
+        self.reports = reports
+        self.reserve_mib = reserve_mib
+        self.unavailable: dict[str, str] = {}
+        self.holds: dict[int, Hold] = {}
+        self.leaving: dict[int, int | None] = {}
+        self.turns: list[Job] = []
+        self._bare: dict[str, Room] = {}
+        self._held: dict[str, dict[int, Member]] = {}
+        for name, node in sorted(state.nodes.items()):
+            report = reports.get(name)
+            if report is None or node.silent_since is not None:
+                self.unavailable[name] = "its agent is not reporting"
+            elif report.problem:
+                self.unavailable[name] = report.problem
+            else:
+                healthy = [g for g in node.info.gpus if not ((use := report.gpus.get(g.uuid)) and use.fault)]
+                offered = None if offers is None else offers.capacity_mib.get(name, {})
+                self._bare[name] = Room(node.info, node.books, healthy, offered, reserve_mib)
+        self.rooms = dict(self._bare)
+        for job in state.placed.values():
+            attempt, order = job.attempts[-1], job.attempts[-1].members[0].make_way
+            if job.state == JobState.STOPPING:
+                if now - attempt.since < (attempt.stop or job.spec).grace_s + _LEAVES_WITHIN_S:
+                    suspends = order and order.how == "suspend" and not attempt.stop
+                    self.leaving[job.id] = order.image_mib if order and suspends else None
+            elif job.state == JobState.RUNNING and now - attempt.since < (attempt.turn_s or 0):
+                self.turns.append(job)
+
+    def book(self, job: int, members: Collection[Member]) -> None:
+        self.release(job)
+        for member in members:
+            self._own_books(member.node).add(job, member)
+            self._refresh(member.node)
+
+    def leave(self, job: Job, image_mib: int | None) -> None:
+        self.leaving[job.id] = image_mib
+        for name in (member.booking.node for member in job.attempts[-1].members):
+            if name in self._bare:
+                self._own_books(name).memory_mib += image_mib or 0
+                self._refresh(name)
+
+    def hold(self, job: int, hold: Hold) -> None:
+        self.release(job)
+        self.holds[job] = hold
+        for member in hold.members:
+            self._held.setdefault(member.node, {})[job] = member
+            self._refresh(member.node)
+
+    def release(self, job: int) -> None:
+        if hold := self.holds.pop(job, None):
+            for member in hold.members:
+                del self._held[member.node][job]
+                self._refresh(member.node)
+
+    def could_hold(self, member: Member) -> bool:
+        room = self._bare.get(member.node)
+        return room is not None and Books().fits(room.healthy, member)
+
+    def held_on(self, node: str) -> Collection[int]:
+        return self._held.get(node, {}).keys()
+
+    def rooms_without(self, holders: Collection[int]) -> Mapping[str, Room]:
+        """As they would be if nothing were held for these jobs."""
+        names = {member.node for job in holders if job in self.holds for member in self.holds[job].members}
+        return self.rooms | {name: self.after(name, {}, holders) for name in names} if names else self.rooms
+
+    def after(self, name: str, leavers: Leavers, holders: Collection[int] = ()) -> Room:
+        """The node once `leavers` have left, with nothing held for `holders`."""
+        bare = self._bare[name]
+        held = {job: member for job, member in self._held.get(name, {}).items() if job not in holders}
+        if not held and not leavers:
+            return bare
+        books = bare.books.copy()
+        present = {m.job: m for m in self.state.nodes[name].members.values() if not m.parked}
+        for job in present.keys() & leavers.keys():
+            _leave(books, present.pop(job), leavers[job], self.leaving.get(job) or 0)
+        # What the jobs that they wait behind will give up need not be kept from others as well.
+        ahead = [
+            present[job] for job in {j for holder in held for j in self.holds[holder].behind} & present.keys()
+        ]
+        ending = [member for member in ahead if self.leaving.get(member.job) is None]
+        books.cpus += max(0, sum(m.cpus for m in held.values()) - sum(m.booking.cpus for m in ahead))
+        books.memory_mib += max(
+            0, sum(m.memory_mib for m in held.values()) - sum(m.booking.memory_mib for m in ending)
+        )
+        for job, member in held.items():
+            for uuid in member.gpus:
+                if member.gpu_memory_mib:
+                    books.tenants.setdefault(uuid, {})[job] = member.gpu_memory_mib
+                else:
+                    books.owners.setdefault(uuid, job)
+        return replace(bare, books=books)
+
+    def _own_books(self, name: str) -> Books:
+        """The ledger's own are used until the pass first changes them."""
+        if self._bare[name].books is self.state.nodes[name].books:
+            self._bare[name] = replace(self._bare[name], books=self._bare[name].books.copy())
+        return self._bare[name].books
+
+    def _refresh(self, name: str) -> None:
+        self.rooms[name] = self.after(name, {})
+
+
+def _leave(books: Books, member: MemberState, image_mib: int | None, booked_image_mib: int) -> None:
+    books.remove(member.job, member.booking)
+    if image_mib is not None:
+        books.add(member.job, member.suspended(image_mib - booked_image_mib))

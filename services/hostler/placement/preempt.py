@@ -1,0 +1,180 @@
+"""Whom a waiting job may preempt, and whom it may only wait for."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from hostler.ledger.forecast import forecast, newest_progress
+from hostler.ledger.state import Job
+from hostler.ledger.ways import Way, way_of
+from hostler.placement.fit import Need
+from hostler.placement.floor import Floor
+from hostler.placement.victims import Candidate, Claim, claim
+from hostler.proto import limits
+from hostler.proto.events import Preempted
+from hostler.proto.job import JobState, MakeWay, Stop
+from hostler.proto.messages import Ranking
+from hostler.proto.units import format_duration, format_size
+
+
+class Preemptor:
+    """Good for one pass."""
+
+    def __init__(self, floor: Floor, ranking: Ranking, min_run_s: float, now: float) -> None:
+        self._floor = floor
+        self._ranking = ranking
+        self._min_run_s = min_run_s
+        self._now = now
+        self._ways: dict[int, Way | str] = {}
+        self._running: dict[str, list[Job]] = {}
+        for job_id in ranking.running:
+            job = floor.state.placed.get(job_id)
+            if job and job.state == JobState.RUNNING:
+                for member in job.attempts[-1].members:
+                    self._running.setdefault(member.booking.node, []).append(job)
+        self._worst = max(ranking.running.values(), default=-math.inf)
+
+    def now(self, job: Job, needs: Sequence[Need], overdue: bool) -> Claim | None:
+        """Room from jobs that can all make way at once. An overdue job may take it whatever the ranks."""
+
+        def ready(victim: Job) -> Candidate | None:
+            if not (self._may_ask(job, victim) if overdue else self.outranks(job, victim)):
+                return None
+            way = self.way(victim)
+            if isinstance(way, str) or self._now < way.not_before or not (way.pays or overdue):
+                return None
+            return self._candidate(victim, way)
+
+        if not (overdue or self._floor.leaving or self._might_outrank(job)):
+            return None
+        return self._claim(job, needs, ready)
+
+    def soon(self, job: Job, needs: Sequence[Need]) -> Claim | None:
+        """Room from jobs that have only their minimum run to finish.
+
+        Unless it is held, young jobs would keep taking parts of it, and it would never all be free at once.
+        """
+
+        def nearly_ready(victim: Job) -> Candidate | None:
+            return self._candidate(victim, way) if (way := self.yields_soon(job, victim)) else None
+
+        return self._claim(job, needs, nearly_ready) if self._might_outrank(job) else None
+
+    def eventually(self, job: Job, needs: Sequence[Need]) -> Claim | None:
+        """The room that looks like being free soonest, whether its jobs make way or have to end."""
+
+        def blocker(other: Job) -> Candidate:
+            way = self.way(other)
+            if isinstance(way, str) or not self._may_ask(job, other):
+                ahead = forecast(other, newest_progress(other, self._floor.reports.get), self._now)
+                wait_s = 1 + (ahead.left_s if ahead else other.run_s(self._now))
+            else:
+                wait_s = 0.0
+            return Candidate(other.id, other.size.gpus, None, wait_s, 0.0)
+
+        return self._claim(job, needs, blocker)
+
+    def yields_soon(self, job: Job, victim: Job) -> Way | None:
+        way = self.way(victim) if victim.state == JobState.RUNNING and self.outranks(job, victim) else ""
+        if isinstance(way, str) or way.not_before > self._now + max(1.0, self._min_run_s) + way.cost_s:
+            return None
+        return way
+
+    def has_to_end(self, job: Job, other: Job) -> bool:
+        """Whether `job` can have the room of a running job only when that one is over."""
+        return other.state == JobState.RUNNING and (
+            not self._may_ask(job, other) or isinstance(self.way(other), str)
+        )
+
+    def outranks(self, job: Job, victim: Job) -> bool:
+        ranking = self._ranking
+        if (
+            job.id not in ranking.waiting
+            or victim.id not in ranking.running
+            or not self._may_ask(job, victim)
+        ):
+            return False
+        if job.queue.account != victim.queue.account:
+            over, victim_over = job.id in ranking.over_share, victim.id in ranking.over_share
+            if over and not victim_over:
+                return False
+            if victim_over and not over and bool(job.size.gpus) == bool(victim.size.gpus):
+                return True
+        return ranking.waiting[job.id] < ranking.running[victim.id]
+
+    def way(self, job: Job) -> Way | str:
+        if job.id not in self._ways:
+            way = way_of(job, self._floor.reports.get, self._min_run_s, self._now)
+            self._ways[job.id] = way if isinstance(way, str) else self._no_place_for(job, way) or way
+        return self._ways[job.id]
+
+    def orders(self, job: Job, found: Claim, overdue: bool) -> Iterator[Preempted]:
+        """Tells the claim's jobs to make way, unless they are leaving already."""
+        floor = self._floor
+        for victim in (floor.state.jobs[each] for each in found.behind if each not in floor.leaving):
+            way = self.way(victim)
+            assert not isinstance(way, str)
+            floor.leave(victim, way.image_mib)
+            yield Preempted(
+                victim.id,
+                len(victim.attempts),
+                job.id,
+                self._why(job, victim, overdue),
+                way.order if isinstance(way.order, MakeWay) else None,
+                way.order if isinstance(way.order, Stop) else None,
+            )
+
+    def hindrance(self, job: Job, nodes: Iterable[str]) -> str | None:
+        """Why the job that it outranks by most, on these nodes, does not make way."""
+        outranked = [other for name in nodes for other in self._on(name) if self.outranks(job, other)]
+        for other in sorted(outranked, key=lambda other: -self._ranking.running[other.id]):
+            way = self.way(other)
+            if why := way if isinstance(way, str) else way.hindrance(self._now):
+                return f"job {other.id} ranks behind it but does not make way: {why}"
+        return None
+
+    def _claim(
+        self, job: Job, needs: Sequence[Need], judge: Callable[[Job], Candidate | None]
+    ) -> Claim | None:
+        return claim(self._floor, job.id, needs, lambda node: [c for c in map(judge, self._on(node)) if c])
+
+    def _on(self, node: str) -> Iterator[Job]:
+        return (job for job in self._running.get(node, ()) if job.id not in self._floor.leaving)
+
+    def _might_outrank(self, job: Job) -> bool:
+        rank = self._ranking.waiting.get(job.id)
+        return rank is not None and (rank < self._worst or bool(self._ranking.over_share))
+
+    def _may_ask(self, job: Job, victim: Job) -> bool:
+        """No GPU is left idle for the sake of a job that uses none."""
+        return bool(job.size.gpus) or not victim.size.gpus
+
+    def _candidate(self, victim: Job, way: Way) -> Candidate:
+        """The price is the service that the switch wastes, against the rank that is put off by it."""
+        ranking = self._ranking
+        price = victim.weight * (1 + way.cost_s + self._min_run_s) / (1 + ranking.running[victim.id])
+        return Candidate(
+            victim.id, victim.size.gpus, way.image_mib, victim.id not in ranking.over_share, price
+        )
+
+    def _no_place_for(self, job: Job, way: Way) -> str | None:
+        booking = job.attempts[-1].members[0].booking
+        if way.image_mib is None or booking.node not in self._floor.rooms:
+            return None
+        node = self._floor.state.nodes[booking.node]
+        if way.image_mib > (free_mib := max(0, node.info.memory_mib - node.books.memory_mib)):
+            needed, free = format_size(way.image_mib), format_size(free_mib)
+            return f"its GPU memory would take {needed} of RAM, and {booking.node} has {free} free"
+        parked = Counter(uuid for m in node.members.values() if m.parked for uuid in m.booking.gpus)
+        if any(parked[uuid] >= limits.SUSPENDED_PER_GPU for uuid in booking.gpus):
+            return f"{limits.SUSPENDED_PER_GPU} jobs are suspended on its GPU already"
+        return None
+
+    def _why(self, job: Job, victim: Job, overdue: bool) -> str:
+        ranking = self._ranking
+        if overdue:
+            return f"which was overdue after {format_duration(self._now - job.waiting_since)} of waiting"
+        rank, victim_rank = ranking.waiting[job.id], ranking.running[victim.id]
+        if rank < victim_rank:
+            return f"which ranks {rank:,.1f} against its {victim_rank:,.1f}"
+        return f"as {victim.spec.user} was over a fair share and {job.spec.user} was not"

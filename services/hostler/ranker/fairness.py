@@ -1,0 +1,89 @@
+"""The two guards that stand above a policy's ranks: fair shares, and a bound on waiting."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from hostler.ledger.state import Account, Job, Queue, State
+
+# A job that has run for long may wait as long, up to this many times ranker.max_wait.
+MOST_PATIENCE = 24
+# An overdue job is then left to run for this part of the time that it had to wait.
+TURN = 0.25
+_MOST_OVERDUE = 100
+
+
+def over_share(state: State, running: Sequence[Job], waiting: Sequence[Job]) -> set[int]:
+    """Both lists are in order of rank. GPUs and the cores of CPU jobs are shared out apart."""
+    over: set[int] = set()
+    for on_gpus in (True, False):
+        runs, waits = ([job for job in jobs if bool(job.size.gpus) == on_gpus] for jobs in (running, waiting))
+        accounts = {job.queue.account for job in (*runs, *waits)}
+        if len(accounts) > 1:
+            share = state.capacity(on_gpus) / len(accounts)
+            over |= _beyond(share, runs, waits, _due_a_job(state, runs, waits))
+    return over
+
+
+def overdue(state: State, max_wait_s: float, now: float) -> dict[int, float]:
+    """The job of each queue that is longest overdue, with its turn. Queues take it in turns too."""
+    first: dict[Queue, tuple[float, int, float]] = {}
+    for job in _may_be_overdue(state):
+        due_at, patience_s = due(state, job, max_wait_s, now)
+        held = job.id in state.holds and state.holds[job.id].overdue
+        if held or due_at <= now:
+            entry = (-math.inf if held else due_at, job.id, TURN * patience_s)
+            first[job.queue] = min(entry, first.get(job.queue, entry))
+    order = sorted(first, key=lambda q: (first[q][0] > -math.inf, state.turns.get(q, -math.inf), first[q]))
+    return {first[queue][1]: first[queue][2] for queue in order[:_MOST_OVERDUE]}
+
+
+def due(state: State, job: Job, max_wait_s: float, now: float) -> tuple[float, float]:
+    """When a waiting job becomes overdue, and after how long a wait.
+
+    New jobs of one queue start in order, so none of them is starved while that queue moves.
+    """
+    if not job.attempts:
+        return max(job.submitted_at, state.advanced.get(job.queue, 0.0)) + max_wait_s, max_wait_s
+    patience_s = min(max(max_wait_s, job.run_s(now)), MOST_PATIENCE * max_wait_s)
+    return job.waiting_since + patience_s, patience_s
+
+
+def _may_be_overdue(state: State) -> Iterable[Job]:
+    for jobs in state.waiting.values():
+        yield from (
+            job
+            for place, job in enumerate(jobs.values())
+            if job.attempts or not place or job.id in state.holds
+        )
+    for job in state.suspended.values():
+        if state.nodes[job.attempts[-1].members[0].booking.node].silent_since is None:
+            yield job
+
+
+def _beyond(
+    share: float, running: Sequence[Job], waiting: Sequence[Job], due_a_job: set[Account]
+) -> set[int]:
+    """An account's first job counts as within its share however large it is, or it might never run."""
+    used: dict[Account, float] = defaultdict(float)
+    over = set()
+    for jobs, may_exceed in ((running, {job.queue.account for job in running}), (waiting, due_a_job)):
+        for job in jobs:
+            account = job.queue.account
+            first = account not in used
+            used[account] += job.weight
+            if used[account] > share + 1e-9 and not (first and account in may_exceed):
+                over.add(job.id)
+    return over
+
+
+def _due_a_job(state: State, running: Sequence[Job], waiting: Sequence[Job]) -> set[Account]:
+    """Of the accounts that have nothing, those not served since the longest of them has gone without."""
+    busy = {job.queue.account for job in running}
+    since: dict[Account, float] = {}
+    for job in waiting:
+        if (account := job.queue.account) not in busy:
+            since[account] = min(job.waiting_since, since.get(account, math.inf))
+    served = {account: state.served.get(account, -math.inf) for account in since}
+    longest = min((max(since[account], served[account]) for account in since), default=0.0)
+    return {account for account in since if served[account] <= longest}

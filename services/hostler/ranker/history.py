@@ -1,0 +1,43 @@
+"""What finished jobs say of one that shows no progress."""
+
+from collections.abc import Collection
+
+from hostler.ledger.state import Job, State
+
+# With fewer finished jobs than this, nothing is concluded from them.
+_ENOUGH = 3
+
+
+def like(state: State, job: Job) -> tuple[Collection[float], str | None]:
+    """What finished jobs of its size needed, and whose they were: its user's, or with None everyone's."""
+    size = job.size
+    for user in (job.spec.user, None):
+        if len(needed := state.needed.get((size, user), ())) >= _ENOUGH:
+            return needed, user
+    return (), None
+
+
+def still_needed(needed: Collection[float], service: float) -> float:
+    """The least service spent for each job that finishes: one over the Gittins index.
+
+    Where the jobs that got this far all took alike, that is what they had left. Where none got this far,
+    it is the attained service. No horizon is shorter than half of that, or the rank would dip before
+    every single job of the history.
+    """
+    left = sorted(each - service for each in needed if each > service)
+    # The job may well outlast them all.
+    left.append(max([service, *left[-1:]]))
+    best, spent = float("inf"), 0.0
+    for ended, more in enumerate(left, 1):
+        spent += more
+        best = min(best, (spent + (len(left) - ended) * max(more, service / 2)) / ended)
+    return best
+
+
+def of_a_new_job(needed: Collection[float], trial: float) -> float:
+    """After n long jobs, one in n + 1 is still taken to be short, which a `trial` would show.
+
+    The last term keeps new jobs in the order of what their kind has needed.
+    """
+    usual = still_needed(needed, 0.0)
+    return min(usual, (len(needed) + 1) * trial + usual / 100)

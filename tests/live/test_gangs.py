@@ -1,0 +1,133 @@
+"""Jobs on several nodes. Agents a and b share a checkpoint root, and c has its own."""
+
+import socket
+
+import pytest
+
+from tests.support.cluster import FOREVER, Cluster, gate, python, until
+from tests.support.programs import QUICK, Visitor
+
+
+@pytest.fixture(scope="module")
+def module_cluster(tmp_path_factory):
+    root = tmp_path_factory.mktemp("up")
+    flags = ["--emulate-gpus", "1", "--set", f"agent.checkpoint_root={root / 'shared'}", *QUICK]
+    cluster = Cluster(root, *flags)
+    try:
+        cluster.start()
+        cluster.add_agent("b")
+        cluster.add_agent("c", "--set", f"agent.checkpoint_root={root / 'own'}")
+        for name in "bc":
+            cluster.node_when(name, lambda node: node.state == "ready")
+        yield cluster
+    finally:
+        cluster.close()
+
+
+@pytest.fixture
+def three(module_cluster):
+    yield module_cluster
+    module_cluster.drain()
+
+
+def output_of(cluster, job_id, member):
+    return b"".join(cluster.client.logs(job_id, member=member)).decode()
+
+
+def nodes_of(job):
+    return [[member.node for member in attempt.members] for attempt in job.attempts]
+
+
+def test_members_get_what_torchrun_expects(three):
+    job = three.run("env | grep -E '^(PET_|MASTER_|NODE_RANK|LOCAL_RANK|WORLD_SIZE)'", nodes=3, gpus=1)
+    envs = [dict(line.split("=") for line in output_of(three, job.id, rank).split()) for rank in range(3)]
+    port = envs[0]["MASTER_PORT"]
+    assert 29600 <= int(port) < 32600
+    for rank, env in enumerate(envs):
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "NODE_RANK": str(rank)}
+        flags = place | {"NNODES": "3", "NPROC_PER_NODE": "1"}
+        assert env == place | {f"PET_{name}": value for name, value in flags.items()}
+
+
+def test_every_members_output_is_shown_while_they_run(three, tmp_path):
+    job_id = three.submit(f"echo from $NODE_RANK; {gate(tmp_path / 'go')}; printf bye", nodes=2, gpus=1)
+    three.printed(job_id, "from 0"), three.printed(job_id, "from 1")
+    heading = "[hostler: attempt 1, member {} on {}]\n".format
+    assert three.output(job_id) == f"{heading(0, 'a')}from 0\n{heading(1, 'b')}from 1\n"
+    followed, pieces = b"", three.client.logs(job_id, follow=True)
+    while b"from 0" not in followed or b"from 1" not in followed:
+        followed += next(pieces)
+    (tmp_path / "go").touch()
+    assert (followed + b"".join(pieces)).count(b"bye") == 2
+    assert three.cli("logs", "--member", "1", job_id).stdout == "from 1\nbye"
+    assert "has 2 members" in three.cli("logs", "--member", "2", job_id).stderr
+
+
+def test_when_one_member_fails_all_stop_and_the_reason_names_it(three):
+    job = three.run("if [ $NODE_RANK = 1 ]; then echo broken; exit 7; fi; sleep 600", nodes=2, gpus=1)
+    assert (job.state, job.exit_code, job.reason) == ("failed", 7, "member 1 on b: exit code 7")
+    assert job.last_lines == ["broken"]
+    assert [node.jobs for node in three.client.nodes()] == [[], [], []]
+
+
+def test_two_that_want_the_whole_cluster_run_one_after_the_other(three, tmp_path):
+    small = Visitor(three, tmp_path / "go")
+    three.running(small.id)
+    gangs = [three.submit(["true"], nodes=3, gpus=1, preempt="never") for _ in range(2)]
+    assert three.waiting(gangs[0]).reason.startswith("waiting for 3 nodes at once, and 2 could start it")
+    assert sorted(node.jobs for node in three.client.nodes()) == [[], [], [small.id]]
+    small.leave()
+    first, second = sorted(map(three.wait, gangs), key=lambda job: job.started_at)
+    assert (first.state, second.state) == ("succeeded", "succeeded")
+    assert first.finished_at <= second.started_at
+
+
+def test_a_port_that_is_taken_costs_an_attempt_but_no_retry(three):
+    next_id = three.run(["true"]).id + 1
+    with socket.create_server(("127.0.0.1", 29600 + 2 * next_id)):
+        job = three.run(["true"], nodes=2)
+    assert (job.id, job.state, len(job.attempts)) == (next_id, "succeeded", 2)
+    assert "another program has port" in job.attempts[0].reason
+
+
+# Three ranks on each node, at different speeds, and with nothing to keep them in step.
+RANKS = """
+import os, time
+from hostler import job
+if os.environ["HOSTLER_ATTEMPT"] == "1":
+    rank = 1 if os.fork() == 0 else 2 if os.fork() == 0 else 0
+    for step in range(10_000):
+        time.sleep(0.01 + 0.002 * rank + 0.004 * int(os.environ["NODE_RANK"]))
+        if job.should_stop():
+            break
+    os.write(1, b"stopped at %d\\n" % step)
+    for _ in range(0 if rank else 2):
+        os.wait()
+"""
+
+
+def test_all_ranks_stop_at_the_same_step(three, tmp_path):
+    gang = three.submit(python(RANKS), nodes=2, gpus=1)
+    three.job_when(gang, lambda job: job.preemptible == "by requeue")
+    Visitor(three, tmp_path / "go", nodes=3).leave()
+    job = three.wait(gang)
+    stops = [line for line in three.output(gang).split("\n") if line.startswith("stopped")]
+    assert (job.state, len(job.attempts), len(stops), len(set(stops))) == ("succeeded", 2, 6, 1)
+    assert int(stops[0].split()[-1]) < 9999
+
+
+def test_a_requeued_job_moves_only_among_nodes_that_share_its_checkpoints(three, tmp_path):
+    assert "Checkpoint roots are shared within: " in three.cli("nodes").stdout
+    command = (
+        "cd $HOSTLER_CHECKPOINT_DIR; cat saved && exit; echo $HOSTLER_NODE > saved; echo ready; sleep 600"
+    )
+    long = three.submit(command, gpus=1, preempt="requeue")
+    three.printed(long, "ready")
+    on_b, on_c = (Visitor(three, tmp_path / name) for name in "bc")
+    assert [nodes_of(three.running(each.id)) for each in (on_b, on_c)] == [[["b"]], [["c"]]]
+    three.running(three.submit(FOREVER, gpus=1, preempt="never"))
+    on_c.leave()
+    until(lambda: "its checkpoints keep it to nodes a and b" in three.client.job(long).reason)
+    on_b.leave()
+    job = three.wait(long)
+    assert (nodes_of(job), job.last_lines) == ([["a"], ["b"]], ["a"])

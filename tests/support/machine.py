@@ -1,0 +1,67 @@
+"""A machine with GPUs that look real: the fake driver libraries, and the emulator's cards behind them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+from hostler.agent.emulator import Card
+from tests.support.cluster import REPO
+
+A100 = "NVIDIA A100-SXM4-40GB"
+DESCRIBE = """
+import sys, msgspec
+from hostler.agent.drivers import Nvml
+nvml = Nvml(sys.argv[1])
+found = {"gpus": nvml.gpus, "notes": nvml.notes, "samples": [nvml.sample(gpu)._asdict() for gpu in nvml.gpus]}
+print(msgspec.json.encode(found).decode())
+"""
+OCCUPY = """
+import pathlib, sys
+from hostler.agent.emulator import Card
+card = Card(pathlib.Path(sys.argv[1]))
+card.allocate(int(sys.argv[2]))
+print(flush=True)
+card.compute(300)
+"""
+
+
+def build_libraries(directory):
+    for source, name in (("fake_nvml.c", "libnvidia-ml.so.1"), ("fake_cuda.c", "libcuda.so.1")):
+        flags = ["-shared", "-fPIC", "-Wall", "-o", directory / name, REPO / "tests/support" / source, "-ldl"]
+        subprocess.run([os.environ.get("CC", "cc"), *flags], check=True)
+    return directory
+
+
+class Machine:
+    """Four A100s: NVLink joins 0 with 2 and 1 with 3, which are also the NUMA nodes' pairs."""
+
+    def __init__(self, path, libraries):
+        self.path = path
+        self.env = {"LD_LIBRARY_PATH": str(path)}
+        shutil.copytree(libraries, path, dirs_exist_ok=True)
+        self.holders = []
+        (path / "gpus").write_text("".join(f"GPU-{index}\n" for index in range(4)))
+        for index in range(4):
+            card = Card.create(path / f"GPU-{index}", 40_000)
+            for name, value in {"name": A100, "numa": index % 2, "island": index % 2}.items():
+                (card.path / name).write_text(str(value))
+
+    def describe(self, wanted="all"):
+        command = [sys.executable, "-c", DESCRIBE, wanted]
+        return json.loads(subprocess.check_output(command, env=os.environ | self.env))
+
+    def occupy(self, index, mib, first=""):
+        """A process that is not Hostler's takes memory, and computes."""
+        command = [sys.executable, "-c", first + OCCUPY, self.path / f"GPU-{index}", str(mib)]
+        holder = subprocess.Popen(command, stdout=subprocess.PIPE)
+        self.holders.append(holder)
+        with holder.stdout:
+            holder.stdout.readline()
+        return holder
+
+    def close(self):
+        for holder in self.holders:
+            holder.kill()
+            holder.wait()

@@ -1,0 +1,62 @@
+"""Small jobs for the tests of preemption."""
+
+from tests.support.cluster import gate, python, until
+
+QUICK = ["--set", "ranker.min_run=1s"]
+
+# It counts steps on its GPUs until a file appears, and notes its process id and every step beside that file.
+_COUNT = """
+import itertools, os, pathlib, sys, time
+from hostler.agent.emulator import Card
+end = pathlib.Path({end!r})
+uuids = filter(None, os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+cards = Card.visible() or [Card(pathlib.Path({machine!r}, uuid)) for uuid in uuids]
+for card in cards:
+    card.allocate({mib})
+end.with_suffix(".pid").write_text(str(os.getpid()))
+with end.with_suffix(".steps").open("a", buffering=1) as steps:
+    for step in range(15000):
+        cards[0].compute(0.02) if cards else time.sleep(0.02)
+        print(step, file=steps)
+        if end.exists():
+            break
+"""
+
+
+class Counter:
+    def __init__(self, path, mib=1000, machine=None):
+        self._end = path
+        self.code = _COUNT.format(end=str(path), mib=mib, machine=str(machine and machine.path))
+        self.command = python(self.code)
+
+    @property
+    def pid(self):
+        until(lambda: self.steps, "the job to begin")
+        return int(self._end.with_suffix(".pid").read_text())
+
+    @property
+    def steps(self):
+        path = self._end.with_suffix(".steps")
+        return [*map(int, path.read_text().split())] if path.exists() else []
+
+    def goes_on(self):
+        before = len(self.steps)
+        until(lambda: len(self.steps) > before + 1, "the job to go on")
+
+    def end(self):
+        self._end.touch()
+
+    def lost_nothing(self):
+        return self.steps == list(range(len(self.steps)))
+
+
+class Visitor:
+    """A short job, which ranks first for as long as it stays."""
+
+    def __init__(self, cluster, path, gpus=1, **more):
+        self._cluster, self._path = cluster, path
+        self.id = cluster.submit(gate(path), gpus=gpus, preempt="never", **more)
+
+    def leave(self):
+        self._path.touch()
+        assert self._cluster.wait(self.id).state == "succeeded"
