@@ -1,0 +1,52 @@
+"""Makes a Hugging Face Trainer report its progress, and save and exit when it is to make way.
+
+callback = HostlerCallback()
+trainer = Trainer(model, arguments, callbacks=[callback])
+trainer.train(resume_from_checkpoint=callback.last_checkpoint)
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from hostler import job
+
+__all__ = ["HostlerCallback"]
+
+
+class HostlerCallback(TrainerCallback):
+    def __init__(self) -> None:
+        self._stopping = False
+
+    @property
+    def last_checkpoint(self) -> str | None:
+        """The newest that this job has saved whole, in `output_dir`. Off the cluster, None."""
+        note = _note()
+        return note.read_text() if note and note.exists() else None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            epochs = max(1, int(state.num_train_epochs))
+            job.report(epochs * min(1, state.global_step / state.max_steps), epochs)
+        if state.global_step < state.max_steps and job.should_stop():
+            self._stopping = control.should_save = True
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero and (note := _note()):
+            draft = note.with_suffix(".new")
+            draft.write_text(
+                os.path.abspath(os.path.join(args.output_dir, f"checkpoint-{state.global_step}"))
+            )
+            draft.replace(note)
+        if self._stopping:
+            # Were `train` to return, the program would go on as if training were over.
+            raise SystemExit(0)
+
+
+def _note() -> Path | None:
+    """`output_dir` may also hold the checkpoints of other runs, so the job's own is noted."""
+    return job.checkpoint_dir() / "trainer-checkpoint" if "HOSTLER_CHECKPOINT_DIR" in os.environ else None
