@@ -67,6 +67,35 @@ def test_a_restore_without_room_is_fatal_so_none_is_begun(machine, calls, job, m
     assert runs_again(calls, job)
 
 
+def test_a_neighbour_that_grows_meanwhile_does_not_lower_what_it_needs(machine, calls, job):
+    mover = Mover(calls, lambda: job, alone=False)
+    checkpoint = calls.move
+
+    def move(name, pid, size_mib):
+        checkpoint(name, pid, size_mib)
+        if (name, pid) == ("Checkpoint", job[2].pid):
+            machine.occupy(0, 25_000)
+
+    calls.move = move
+    mover.out(20_000)
+    with pytest.raises(NotNowError, match=r"it needs 19\.53GiB"):
+        mover.back()
+
+
+def test_a_failed_checkpoint_is_undone_however_full_the_card_has_become(machine, calls, job, mover):
+    (machine.path / "unsupported").touch()
+    with pytest.raises(NotNowError, match="801"):
+        mover.out(20_000)
+    machine.occupy(0, 20_000)
+    mover.back()
+    assert calls.state(job[1].pid) == ProcessState.RUNNING
+
+
+def test_a_job_whose_card_is_used_by_a_process_outside_it_is_left_alone(calls, job):
+    with pytest.raises(NotNowError, match="used by a process that is not its own"):
+        Mover(calls, lambda: job[:1]).out(40_000)
+
+
 def test_the_fatal_restore(machine, calls, job, mover):
     mover.out(20_000)
     (machine.path / "thief").touch()

@@ -116,6 +116,14 @@ def test_all_ranks_stop_at_the_same_step(three, tmp_path):
     assert int(stops[0].split()[-1]) < 9999
 
 
+def test_at_its_time_limit_a_gang_that_polls_is_told_and_not_signalled(three):
+    job = three.run(python(RANKS), nodes=2, time_limit="4s")
+    stops = [line for line in three.output(job.id).split("\n") if line.startswith("stopped")]
+    assert job.reason == "member 0 on a: it reached its time limit of 4s"
+    assert (len(stops), len(set(stops))) == (6, 1)
+    assert three.run(FOREVER, nodes=3, time_limit="1s", grace="1h").exit_code == 143
+
+
 def test_a_requeued_job_moves_only_among_nodes_that_share_its_checkpoints(three, tmp_path):
     assert "Checkpoint roots are shared within: " in three.cli("nodes").stdout
     command = (

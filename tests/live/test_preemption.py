@@ -116,12 +116,19 @@ cd "$HOSTLER_CHECKPOINT_DIR"
 if [ -e saved ]; then echo "found $(cat saved)"; exit 0; fi
 trap 'echo attempt $HOSTLER_ATTEMPT > saved; {then}' USR1
 echo ready
-while :; do sleep 600 & wait; done
+while :; do sleep 0.1 & wait; done
 """
 
 
-@pytest.mark.parametrize("then", ["exit 0", "exit 3", ":"])
-def test_a_requeued_job_finds_its_checkpoint_however_it_exited(one, tmp_path, then):
+@pytest.mark.parametrize(
+    ("then", "reason"),
+    [
+        ("exit 0", "it made way with exit code 0"),
+        ("exit 3", "it made way with exit code 3, so see in its log whether it saved"),
+        (":", "it was killed when its grace of 2s ran out, so it may not have saved"),
+    ],
+)
+def test_a_requeued_job_finds_its_checkpoint_however_it_exited(one, tmp_path, then, reason):
     long = one.submit(
         SAVES_ON_A_SIGNAL.format(then=then), gpus=1, preempt="requeue", signal="USR1", grace="2s"
     )
@@ -133,10 +140,34 @@ def test_a_requeued_job_finds_its_checkpoint_however_it_exited(one, tmp_path, th
     visitor.leave()
     job = one.wait(long)
     assert (job.state, job.preemptions, job.submitted_at) == ("succeeded", 1, waiting.submitted_at)
+    assert job.attempts[0].reason == reason
     assert job.attained_gpu_s > waiting.attained_gpu_s >= 1
     output = one.output(long)
     assert output.startswith("ready\n")
     assert output.endswith("[hostler: attempt 2 on a]\nfound attempt 1\n")
+
+
+def test_a_worker_may_save_after_its_launcher_has_died_and_its_loader_is_spared(one, tmp_path):
+    (tmp_path / "worker.py").write_text("""
+import os, signal, sys, time
+launcher = os.getppid()
+def save(*_):
+    while os.getppid() == launcher:
+        time.sleep(0.05)
+    time.sleep(1)
+    sys.exit(f"saved beside {os.waitpid(loader, os.WNOHANG)}")
+signal.signal(signal.SIGUSR1, save)
+if not (loader := os.fork()):
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    open("/proc/self/comm", "w").write("pt_data_worker")
+    print("ready", flush=True)
+time.sleep(600)
+""")
+    command = f"setsid {sys.executable} {tmp_path / 'worker.py'} & wait"
+    long = one.submit(command, gpus=1, preempt="requeue", signal="USR1", grace="1h")
+    one.printed(long, "ready")
+    one.running(Visitor(one, tmp_path / "short").id)
+    assert "saved beside (0, 0)" in one.output(long)
 
 
 def test_a_job_that_says_it_finished_is_not_run_again(one, tmp_path):

@@ -1,5 +1,7 @@
 """A cluster in memory: the services' own policy and `apply`, with the state validated at every step."""
 
+from msgspec.structs import replace
+
 from hostler.admission.policy import admit, cancel
 from hostler.broker.policy import offer
 from hostler.ledger.apply import apply
@@ -48,6 +50,9 @@ class World:
         self.uses = {}
         self.broker_runs = True
         self.write(e.Takeover(1), *map(e.NodeJoined, nodes))
+
+    def configure(self, **settings):
+        self.config = replace(self.config, ranker=replace(self.config.ranker, **settings))
 
     def write(self, *events, epoch=1):
         seq = self.state.seq + 1

@@ -105,6 +105,7 @@ def test_a_callback_saves_and_resumes_without_losing_a_step(start, tmp_path, fra
     (tmp_path / "hurry").touch(), visitor.leave()
     job, output = cluster.client.wait(job_id), cluster.output(job_id)
     assert (job.state, len(job.attempts), output.count("training is over")) == ("succeeded", 2, 1), output
+    assert job.attempts[0].exit_code == 75
     assert re.findall(r"did step (\d+)", output) == [str(step) for step in range(1, 401)]
 
     elsewhere = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

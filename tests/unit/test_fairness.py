@@ -71,17 +71,67 @@ def test_a_user_over_a_fair_share_makes_way_whatever_the_ranks():
     long = world.start(gpus=1, user="bob", preempt="requeue", retries=1)
     world.now += 100
     world.exit(long, 1), world.forecasts(long, 10**6)
-    world.config, fair = type(world.config)(ranker=type(world.config.ranker)(fairness=False)), world.config
+    world.configure(fairness=False)
     short, longer = world.submit(gpus=1), world.submit(gpus=1)
     world.schedule()
     world.now += 100
     world.forecasts(short, 500), world.forecasts(longer, 600)
     assert world.victims() == {}
-    world.config = fair
+    world.configure(fairness=True)
     assert world.victims() == {longer: long}
     world.make_way(), world.decide()
     world.now += 100
     assert world.victims() == {}
+
+
+def test_a_suspended_job_gets_its_share_back_though_the_surplus_jobs_run_elsewhere():
+    world = World(node("a", gpus=4), fairness=False)
+    long = world.start(gpus=2, user="bob", preempt="suspend")
+    world.now += 100
+    world.forecasts(long, 10**6)
+    others = [world.start(gpus=1) for _ in range(2)]
+    on_its_gpus = [world.submit(gpus=1) for _ in range(2)]
+    world.decide(), world.make_way(), world.decide()
+    world.now += 100
+    for job, left_s in zip([*on_its_gpus, *others], (300, 300, 900, 900), strict=True):
+        world.forecasts(job, left_s)
+    world.configure(fairness=True)
+    assert world.victims() == dict.fromkeys(on_its_gpus, long)
+    for _ in range(5):
+        world.make_way(), world.decide()
+        world.now += 100
+        assert world.state_of(long) == "running"
+
+
+def test_turns_of_jobs_that_have_run_are_spaced_to_a_twentieth_of_the_cluster():
+    run = Run(World(node("a", gpus=1), max_wait=400, min_run=10))
+    longs = [run.submit(10**6, gpus=1, memory=f"{n}G") for n in range(1, 5)]
+    run.stream(lambda: run.world.now > 5500, seconds=10)
+    turns = [sum("left to run" in line.message for line in job.story) for job in longs]
+    assert sum(turns) * 20 <= 4500 / 20
+    assert max(turns) - min(turns) <= 1 <= min(turns)
+
+
+def test_room_is_not_lent_to_a_job_that_there_would_be_no_ram_to_suspend():
+    world = World(node("a", gpus=4, memory_gib=64), max_wait=300)
+    world.start(gpus=1, preempt="never"), world.submit(gpus=4)
+    world.now += 300
+    world.decide()
+    hungry, modest = world.submit(gpus=1, memory="50G"), [world.submit(gpus=1, memory="8G") for _ in range(3)]
+    assert list(world.schedule()) == modest[:2]
+    assert world.state_of(hungry) == "pending"
+
+
+def test_a_job_that_waits_for_a_minimum_run_can_still_become_overdue():
+    world = World(node("a", gpus=2), max_wait=300, min_run=1000)
+    world.start(gpus=1)
+    world.now += 1
+    wide = world.submit(gpus=2)
+    world.decide()
+    assert not world.state.holds[wide].overdue
+    world.now += 300
+    world.decide()
+    assert world.state.holds[wide].overdue
 
 
 @pytest.mark.parametrize("preempt", ["never", "auto"])
@@ -139,11 +189,11 @@ def test_held_room_is_lent_to_jobs_that_will_not_keep_its_holder_waiting(fields,
 
 @pytest.mark.parametrize("preempt", ["suspend", "requeue"])
 def test_a_long_job_ends_under_its_own_users_endless_short_ones(preempt):
-    run = Run(World(node("a", gpus=1), max_wait=400))
-    long = run.submit(400, gpus=1, preempt=preempt)
-    run.stream(lambda: long.state.finished, seconds=20)
-    turns = [line.message for line in long.story if "left to run for 1m40s" in line.message]
-    assert len(turns) == long.preemptions == 4
+    run = Run(World(node("a", gpus=1), max_wait=400, min_run=10))
+    long = run.submit(80, gpus=1, preempt=preempt)
+    run.stream(lambda: long.state.finished, seconds=10)
+    turns = [line.message for line in long.story if "left to run for 20s" in line.message]
+    assert (len(turns), long.preemptions) == (3, 4)
 
 
 @pytest.mark.parametrize("policy", ["elas-plus", "elas", "tiresias"])

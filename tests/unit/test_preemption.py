@@ -77,7 +77,7 @@ def test_a_job_has_its_minimum_run_after_its_start_up():
     world.now += 89
     world.forecasts(1, 9000, first_s=30)
     assert world.victims() == {}
-    assert world.reason_of(waiting).endswith("it has not had its minimum run of 1m")
+    assert world.reason_of(waiting).endswith("minimum run of 1m, beyond the 30s that a restart costs it")
     world.now += 1
     assert world.victims() == {1: waiting}
 
@@ -106,7 +106,7 @@ def test_a_job_that_is_about_to_end_is_waited_for():
 def test_freed_room_is_for_the_job_that_it_was_freed_for():
     world = given((1, 9000), (1, 9000))
     wide = world.submit(gpus=2, user="late")
-    world.config = type(world.config)(ranker=type(world.config.ranker)(fairness=False))
+    world.configure(fairness=False)
     assert world.victims() == {1: wide, 2: wide}
     world.exit(1, cause="preempted")
     world.forecasts(1, 1)
@@ -237,6 +237,28 @@ class TestSuspend:
         world.forecasts(other, 9000)
         assert world.victims() == {other: 1}
 
+    def test_other_jobs_keep_off_its_gpu_while_there_is_another(self):
+        world = World(node("a", gpus=4))
+        suspended, requeued = world.start(gpus=1), world.start(gpus=1, preempt="requeue")
+        world.now += 100
+        world.forecasts(suspended, 9000), world.forecasts(requeued, 500)
+        wide = world.submit(gpus=4)
+        world.decide(), world.make_way(), world.decide(), world.exit(wide), world.decide()
+        assert (world.state_of(suspended), world.state_of(requeued)) == ("running", "running")
+
+    def test_no_job_is_requeued_again_before_one_that_has_refused_is_out(self):
+        world = World(node("a", gpus=2))
+        saves, refuses = world.start(gpus=1, preempt="requeue"), world.start(gpus=1)
+        world.now += 100
+        wide = world.submit(gpus=2)
+        assert world.victims().keys() == {saves, refuses}
+        world.answer(refuses, "refused", reason="no RAM"), world.make_way()
+        assert list(world.schedule()) == [saves]
+        world.now += 100
+        assert [world.victims(), world.victims()] == [{refuses: wide}, {}]
+        world.make_way()
+        assert world.victims() == {saves: wide}
+
     def test_only_so_many_on_one_gpu(self):
         world = World(node("a", gpus=1), max_wait=10**6)
         world.start(gpus=1)
@@ -298,7 +320,7 @@ class TestGangs:
         assert list(world.schedule()) == [second]
 
     def test_one_that_no_nodes_could_hold_is_refused(self):
-        with pytest.raises(RefusedError, match="asks for 3, and the most that can each hold a member is 2"):
+        with pytest.raises(RefusedError, match="asks for 3, but there is room for it on only 2 nodes"):
             World(*self.NODES).submit(nodes=3)
         with pytest.raises(RefusedError, match="use requeue"):
             World(*self.NODES).submit(nodes=2, preempt="suspend")
@@ -332,7 +354,8 @@ class TestGangs:
         ("exits", "state", "reason"),
         [
             ([(1, "exited"), (0, "preempted")], "pending", "it goes on in a new attempt"),
-            ([(0, "finished"), (143, "preempted")], "succeeded", "exit code 0"),
+            ([(0, "finished"), (0, "preempted")], "succeeded", "exit code 0"),
+            ([(137, "preempted"), (0, "finished")], "pending", "it goes on in a new attempt"),
             ([(0, "finished"), (3, "exited")], "failed", "member 1 on b: exit code 3"),
             ([(0, "exited"), (0, "exited")], "succeeded", "exit code 0"),
         ],
@@ -355,6 +378,17 @@ class TestGangs:
         world.now -= 1
         world.exit(gang, 139, member=1, cause="signalled")
         assert world.state.jobs[gang].story[-1].message == "member 1 on b: exit code 139"
+
+    def test_no_signal_interrupts_the_saving_of_one_that_was_too_slow_to_make_way(self):
+        world = World(*self.NODES)
+        world.polling = {gang := world.start(nodes=2, gpus=2)}
+        world.now += 100
+        world.submit(gpus=1), world.decide()
+        world.answer(gang, "refused", reason="slow", lasting=True)
+        world.exit(gang, 75, member=1)
+        assert world.state.jobs[gang].attempts[0].stop.signal is None
+        world.exit(gang, 75, cause="preempted")
+        assert world.state_of(gang) == "pending"
 
     def test_when_one_has_made_way_no_signal_interrupts_the_others_saving(self):
         world = World(*self.NODES)

@@ -139,6 +139,7 @@ def test_epoch_3_of_10(text):
         (" iteration       10/    1000 | consumed samples: 80 |", None, (10, 1000, 0.01)),  # Megatron
         ("{'loss': 2.1, 'learning_rate': 4e-05, 'epoch': 1.25}", 5, (2, 5, 0.25)),  # an older Trainer
         ("Epoch 5/9 ━━━╸━━━━ 3/6 0:00:03 • 0:00:03 1.00it/s", None, (6, 10, 0.55)),  # Lightning, resumed
+        ("val_loss 0.31:  30%|###   | 3/10 [00:03<00:07, 1s/it]", None, (3, 10, 0.3)),
         ("epoch 3 loss 0.1", 20, (3, 20, 0.1)),
         ("Epoch 0\nEpoch 1\n", 4, (2, 4, 0.25)),
         ("Epoch 0/3\nEpoch 3/3\n", None, (4, 4, 0.75)),

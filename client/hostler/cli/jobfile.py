@@ -51,6 +51,8 @@ def build(
 
 def warnings(request: Mapping[str, Any]) -> Iterator[str]:
     """Habits from Slurm that would otherwise go wrong quietly, or only once the job's turn comes."""
+    if request.get("signal") and not (request.get("preempt") or request.get("time_limit")):
+        yield "the signal will not be sent; to be requeued by it, add --preempt requeue"
     words, workdir = request["command"], request["workdir"]
     if not (isinstance(words, list) and words and isinstance(workdir, str)):
         return

@@ -133,7 +133,7 @@ def nodes(listed: Sequence[Node]) -> list["RenderableType"]:
         )
         notes.append(f"Checkpoint roots are shared within: {'; '.join(groups)}")
     elif len(listed) > 1:
-        notes.append(f"{'All' if len(storages) == 1 else 'No'} nodes share a checkpoint root")
+        notes.append(f"{'All' if len(storages) == 1 else 'No'} nodes share an agent.checkpoint_root")
     return [*parts, cell("\n" + "\n".join(notes), "dim")] if notes else parts
 
 

@@ -35,7 +35,8 @@ def report(epoch: float, epochs: int) -> None:
 def should_stop() -> bool:
     """Whether to save a checkpoint now, and exit. The job is then started again when there is room.
 
-    Call it once a step, in every rank: all of them get their first True at the same step.
+    Call it once a step, in every rank: all of them get their first True at the same step. Exit with code
+    75, or a shell that runs `train && publish` would go on to publish.
     """
     return _line.should_stop()
 
@@ -49,11 +50,15 @@ def checkpoint_dir(otherwise: str | os.PathLike[str] = "checkpoints") -> Path:
 
 def finished() -> None:
     """Says that all the work is done, so that exit code 0 ends the job even though it was told to stop."""
-    if path := os.environ.get("HOSTLER_FINISHED_FILE"):
+    _touch("HOSTLER_FINISHED_FILE")
+
+
+def _touch(variable: str) -> None:
+    if path := os.environ.get(variable):
         try:
             Path(path).touch()
         except OSError as error:
-            _line.warn(f"finished() could not be recorded: {error}")
+            _line.warn(f"cannot write {path}: {error}")
 
 
 class _Line:
@@ -70,6 +75,8 @@ class _Line:
     def should_stop(self) -> bool:
         with self._lock:
             self._asked += 1
+            if self._asked == 1:
+                _touch("HOSTLER_POLLS_FILE")  # for this member's shim, which may not be the first
             try:
                 # Word may have come unasked, from a shim that is gone by now.
                 if self._socket and not self._stop_at and _readable(self._socket):

@@ -7,12 +7,11 @@ Trainer(callbacks=[callback]).fit(model, ckpt_path=callback.last_checkpoint)
 from __future__ import annotations
 
 import math
-import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from hostler import job
+from hostler.job import _runs
 
 # The two distributions have separate classes, and a Trainer takes only its own kind of callback.
 if "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
@@ -27,14 +26,16 @@ __all__ = ["HostlerCallback"]
 
 
 class HostlerCallback(Callback):
-    def __init__(self) -> None:
+    """Make one for each `fit`. `name` tells a job's runs apart where their script and order do not."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self._path = _runs.own_file(name, "ckpt")
         self._step = -1
 
     @property
     def last_checkpoint(self) -> str | None:
         """What an earlier attempt saved as it made way. Off the cluster, None."""
-        path = _path()
-        return str(path) if path and path.exists() else None
+        return str(self._path) if self._path and self._path.exists() else None
 
     def on_train_start(self, trainer: Any, _: Any) -> None:
         self._step = trainer.global_step
@@ -46,14 +47,9 @@ class HostlerCallback(Callback):
         self._step = trainer.global_step
         if trainer.is_global_zero:
             _report(trainer)
-        if job.should_stop() and (path := _path()):
-            trainer.save_checkpoint(path, weights_only=False)
-            # Were `fit` to return, the program would go on as if training were over.
-            raise SystemExit(0)
-
-
-def _path() -> Path | None:
-    return job.checkpoint_dir() / "lightning.ckpt" if "HOSTLER_CHECKPOINT_DIR" in os.environ else None
+        if job.should_stop() and self._path:
+            trainer.save_checkpoint(self._path, weights_only=False)
+            _runs.leave()
 
 
 def _report(trainer: Any) -> None:

@@ -8,25 +8,28 @@ trainer.train(resume_from_checkpoint=callback.last_checkpoint)
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
 from hostler import job
+from hostler.job import _runs
 
 __all__ = ["HostlerCallback"]
 
 
 class HostlerCallback(TrainerCallback):
-    def __init__(self) -> None:
+    """Make one for each `train`. `name` tells a job's runs apart where their script and order do not."""
+
+    def __init__(self, name: str | None = None) -> None:
+        # `output_dir` may also hold the checkpoints of other runs, so this one's own is noted.
+        self._note = _runs.own_file(name, "trainer")
         self._stopping = False
 
     @property
     def last_checkpoint(self) -> str | None:
         """The newest that this job has saved whole, in `output_dir`. Off the cluster, None."""
-        note = _note()
-        return note.read_text() if note and note.exists() else None
+        return self._note.read_text() if self._note and self._note.exists() else None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.is_world_process_zero:
@@ -36,17 +39,11 @@ class HostlerCallback(TrainerCallback):
             self._stopping = control.should_save = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.is_world_process_zero and (note := _note()):
+        if state.is_world_process_zero and (note := self._note):
             draft = note.with_suffix(".new")
             draft.write_text(
                 os.path.abspath(os.path.join(args.output_dir, f"checkpoint-{state.global_step}"))
             )
             draft.replace(note)
         if self._stopping:
-            # Were `train` to return, the program would go on as if training were over.
-            raise SystemExit(0)
-
-
-def _note() -> Path | None:
-    """`output_dir` may also hold the checkpoints of other runs, so the job's own is noted."""
-    return job.checkpoint_dir() / "trainer-checkpoint" if "HOSTLER_CHECKPOINT_DIR" in os.environ else None
+            _runs.leave()

@@ -8,6 +8,7 @@ It is a stored format, because a shim outlives the agent that started it, and th
     stop.json     written by the agent, which then writes a byte to the FIFO `wake`
     makeway.json  likewise, for a preemption that may come to nothing
     finished      made by the job, to say that its work is done
+    polls         made by the job, when it first calls should_stop()
     exit.json     written once nothing of the job is alive
     settled       the ledger has the exit, so only the output is still wanted
     log.N         the output from byte N on
@@ -63,6 +64,7 @@ class MemberDir:
         self.wake = path / "wake"
         self.settled = path / "settled"
         self.finished = path / "finished"
+        self.polls = path / "polls"
         self.shim_log = path / "shim.log"
 
     @property

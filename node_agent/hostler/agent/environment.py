@@ -40,6 +40,7 @@ def for_job(directory: MemberDir, brief: Brief, asked: Mapping[str, str], node: 
         "HOSTLER_NODE": node,
         "HOSTLER_PYTHON": sys.executable,
         "HOSTLER_FINISHED_FILE": str(directory.finished),
+        "HOSTLER_POLLS_FILE": str(directory.polls),
         MARK_VARIABLE: directory.key,
         "CUDA_VISIBLE_DEVICES": ",".join(launch.gpus),
     }

@@ -1,6 +1,7 @@
 """Why a member ended, in words."""
 
 import errno
+import os
 import signal
 import time
 
@@ -12,7 +13,7 @@ from hostler.proto.units import format_duration, format_size
 _SHELL_CODES = {126: "the command could not be executed", 127: "command not found"}
 
 
-def ended(brief: Brief, returncode: int, cause: Cause | None) -> Exit:
+def ended(brief: Brief, returncode: int, cause: Cause | None, out_of_grace: bool) -> Exit:
     """`returncode` is negative for a fatal signal. `cause` is set if the shim ended the job."""
     launch = brief.launch
     code = returncode if returncode >= 0 else 128 - returncode
@@ -29,8 +30,12 @@ def ended(brief: Brief, returncode: int, cause: Cause | None) -> Exit:
         reason = f"it reached its time limit of {format_duration(launch.time_limit_s or 0)}"
     elif cause == "stopped":
         reason = "it was stopped on its node"
+    elif cause == "preempted" and out_of_grace:
+        grace = format_duration(launch.stop.grace_s)
+        reason = f"it was killed when its grace of {grace} ran out, so it may not have saved"
     elif cause == "preempted":
-        reason = f"it made way ({'killed' if returncode == -signal.SIGKILL else f'exit code {code}'})"
+        doubt = "" if code in (0, os.EX_TEMPFAIL) else ", so see in its log whether it saved"
+        reason = f"it made way with exit code {code}{doubt}"
     elif cause == "finished":
         reason = "exit code 0"
     elif cause == "cancelled":

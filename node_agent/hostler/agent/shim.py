@@ -21,7 +21,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 
@@ -30,12 +29,10 @@ from hostler.agent.directory import Brief, MemberDir, Status
 from hostler.agent.output import CHUNK_BYTES, OutputWriter
 from hostler.agent.progress.reader import ProgressReader
 from hostler.agent.progress.signs import epochs_in
+from hostler.agent.suspend.suspender import Suspender
 from hostler.proto.job import Answer, Cause, Exit, Gang, MakeWay, Stop
 from hostler.proto.pattern import Pattern
 from hostler.proto.units import format_duration
-
-if TYPE_CHECKING:
-    from hostler.agent.suspend.suspender import Suspender
 
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -63,7 +60,9 @@ class Shim:
         self._refusal: Answer | None = None
         self._status = Status(os.getpid(), time.time())
         self._cause: Cause | None = None
+        self._ordered: Stop | None = None
         self._stop: Stop | None = None
+        self._stop_cause: Cause | None = None
         self._kill_at = math.inf
         self._weigh_at = 0.0
         self._returncode: int | None = None
@@ -120,6 +119,7 @@ class Shim:
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._watch()
         ended_itself = self._returncode is not None
+        out_of_grace = time.monotonic() >= self._kill_at
         self._kill_all()
         if self._control:
             self._control.hear_out()
@@ -130,7 +130,7 @@ class Shim:
         self._finish_output()
         if self._suspender and self._suspender.ruined and self._cause is None:
             return exits.not_restored(self._suspender.ruined)
-        return exits.ended(self._brief, self._returncode, self._final_cause(ended_itself))
+        return exits.ended(self._brief, self._returncode, self._final_cause(ended_itself), out_of_grace)
 
     def _open_ports(self, gang: Gang, env: dict[str, str]) -> int | None:
         """The port that is taken, if one is. On one node nobody else has to know them, so any will do."""
@@ -151,11 +151,11 @@ class Shim:
 
     def _final_cause(self, ended_itself: bool) -> Cause | None:
         """Exit code 0 does not mean that a job is done, if it knew that it was to make way."""
-        cause, stop = self._cause, self._stop
+        cause = self._cause
         if cause is None and self._control and self._control.told:
-            cause = "preempted"
-        elif cause is None and stop and not ended_itself:
-            cause = "preempted" if stop.requeue else "stopped"
+            cause = "time_limit" if self._stop_cause == "time_limit" else "preempted"
+        elif cause is None and not ended_itself:
+            cause = self._stop_cause
         said_so = self._returncode == 0 and self._directory.finished.exists()
         return "finished" if said_so and cause in (None, "preempted") else cause
 
@@ -173,7 +173,6 @@ class Shim:
 
     def _watch(self) -> None:
         """Returns when the command has ended, or when it is time to kill it."""
-        limit_s = self._launch.time_limit_s or math.inf
         look_at = 0.0
         while True:
             woken = False
@@ -186,19 +185,9 @@ class Shim:
             if not woken and now < min(look_at, self._kill_at):
                 continue
             self._reap()
-            # A stopped shell dies at once, but what it started may be saving a checkpoint.
-            if self._returncode is not None and not (
-                self._stop and self._stop.signal and tree.any_in_session(tree.descendants(), self._pid)
-            ):
+            if self._returncode is not None and not self._may_be_saving():
                 return
-            if stop := self._directory.read(Stop):
-                self._begin_stop("preempted" if stop.requeue else "stopped", stop)
-            elif self._signalled:
-                self._begin_stop(self._signalled, Stop("SIGTERM", self._launch.stop.grace_s))
-            elif self._stop is None and self._run_s() >= limit_s:
-                self._begin_stop("time_limit", self._launch.stop)
-            elif self._stop is None and (order := self._directory.read(MakeWay)):
-                self._make_way(order, now)
+            self._obey(now)
             if self._suspender and self._suspender.ruined:
                 return
             if now >= look_at:
@@ -211,6 +200,19 @@ class Shim:
             if time.monotonic() >= self._kill_at:
                 return
 
+    def _obey(self, now: float) -> None:
+        if (stop := self._directory.read(Stop)) and stop != self._ordered:
+            self._ordered = stop
+            self._begin_stop("preempted" if stop.requeue else "stopped", stop)
+        if self._signalled and self._cause is None:
+            self._begin_stop(self._signalled, Stop("SIGTERM", self._launch.stop.grace_s))
+        # The time limit also holds for a member that is only given time because another has gone.
+        unhurried = self._cause is None and self._stop_cause in (None, "stopped")
+        if unhurried and self._run_s() >= (self._launch.time_limit_s or math.inf):
+            self._begin_stop("time_limit", self._stop_at_time_limit())
+        if self._stop is None and (order := self._directory.read(MakeWay)):
+            self._make_way(order, now)
+
     def _run_s(self) -> float:
         now = time.monotonic()
         return now - self._began - (self._suspender.away_s(now) if self._suspender else 0.0)
@@ -218,23 +220,45 @@ class Shim:
     def _processes(self) -> list[psutil.Process]:
         return self._suspender.processes() if self._suspender else tree.descendants()
 
+    def _signalled_processes(self) -> list[psutil.Process]:
+        """PyTorch raises an error in a program whose loader's worker dies, even while it is saving."""
+        return [process for process in self._processes() if not tree.is_loader_worker(process)]
+
+    def _may_be_saving(self) -> bool:
+        """A signal ends a shell or a launcher at once, but what it started may be saving a checkpoint.
+
+        After a cancel, what has left the job's session is not waited for.
+        """
+        if not (self._stop and self._stop.signal):
+            return False
+        left = [process for process in self._signalled_processes() if tree.is_alive(process)]
+        return (
+            bool(left)
+            if self._stop_cause in ("preempted", "time_limit")
+            else tree.any_in_session(left, self._pid)
+        )
+
+    def _stop_at_time_limit(self) -> Stop:
+        """A signal that the job did not ask for would end it before `should_stop()` let it save."""
+        stop = self._launch.stop
+        polls = self._control.polls if self._control else self._directory.polls.exists()
+        return Stop(None, stop.grace_s) if polls and not self._launch.signal_asked else stop
+
     def _begin_stop(self, cause: Cause, stop: Stop) -> None:
-        if stop == self._stop:
-            return
         if self._control:
             self._control.stop()
         if stop.signal and (self._stop is None or stop.signal != self._stop.signal):
             self._cause = self._cause or cause
-            tree.send(self._processes(), signal.Signals[stop.signal])
+            tree.send(self._signalled_processes(), signal.Signals[stop.signal])
         if self._suspender:
             self._suspender.stop()
-        self._stop, self._kill_at = stop, min(self._kill_at, time.monotonic() + stop.grace_s)
+        if stop.signal or self._stop is None or cause == "time_limit":
+            self._stop, self._stop_cause = stop, cause
+        self._kill_at = min(self._kill_at, time.monotonic() + stop.grace_s)
 
     def _make_way(self, order: MakeWay, now: float) -> None:
         if order.how == "suspend":
             if self._suspender is None:
-                from hostler.agent.suspend.suspender import Suspender  # most shims never need it
-
                 self._suspender = Suspender(self._brief, self._directory.path.parent, self._directory.ring)
             self._suspender.obey(order, (self._directory.read(Brief) or self._brief).cores)
         elif order.number > self._asked[0]:

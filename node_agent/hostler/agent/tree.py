@@ -49,6 +49,12 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
+def is_loader_worker(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.name() == "pt_data_worker"
+    return False
+
+
 def in_first_namespace() -> bool:
     """Whether our process ids are the host's, which are the ones that NVML may give."""
     return os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE

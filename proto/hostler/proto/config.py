@@ -186,6 +186,7 @@ def _parse(value: object, kind: Any) -> Any:
         if get_origin(kind) is Literal:
             raise ValueError(f"{quoted(value)} is not one of {', '.join(get_args(kind))}") from None
         title = get_args(kind)[1].title if get_origin(kind) is Annotated else None
+        title = "true or false" if kind is bool else title
         raise ValueError(f"{quoted(value)} will not do: {f'expected {title}' if title else error}") from None
 
 

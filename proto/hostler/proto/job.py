@@ -161,6 +161,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     progress: str | None = None
     time_limit_s: float | None = None
     stop: Stop
+    signal_asked: bool = False
     gang: Gang | None = None
 
 

@@ -21,6 +21,8 @@ class Pattern(NamedTuple):
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"it is not a regular expression: {error}") from None
         named = regex.groupindex
+        if unknown := sorted(named.keys() - {"done", "total", "percent"}):
+            raise ValueError(f"a group may be named done, total or percent, but not {unknown[0]}")
         if "percent" in named:
             return cls(regex, named["percent"], None, 100)
         if "done" in named:

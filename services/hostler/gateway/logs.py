@@ -75,7 +75,11 @@ class JobLog:
 
     def __init__(self, cluster: Cluster, job: Job, only: int | None = None) -> None:
         if only is not None and only >= (members := len(job.queue.members)):
-            raise RefusedError(f"member: job {job.id} has {count(members, 'member')}, from 0", "member", 400)
+            raise RefusedError(
+                f"member: job {job.id} has {count(members, 'member')}, so the last is {members - 1}",
+                "member",
+                400,
+            )
         self._cluster = cluster
         self._job = job
         self._only = only

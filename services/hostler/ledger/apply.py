@@ -8,7 +8,7 @@ from typing import NamedTuple, assert_never
 
 from hostler.ledger import attempts, preemption
 from hostler.ledger.moves import finish
-from hostler.ledger.state import Account, Job, Line, Node, Queue, State
+from hostler.ledger.state import Account, Job, Line, Node, Queue, Size, State
 from hostler.proto import events as e
 from hostler.proto.job import Exit, JobState
 from hostler.proto.problems import Refusal
@@ -66,7 +66,7 @@ def _submit(state: State, event: e.Submitted) -> Outcome:
     spec = event.spec
     shapes = tuple(role.shape for role in spec.roles for _ in range(role.count))
     queue = Queue(Account(spec.user, spec.team), shapes)
-    job = state.jobs[state.last_job] = Job(state.last_job, spec, state.now, state.now, queue)
+    job = state.jobs[state.last_job] = Job(state.last_job, spec, state.now, state.now, queue, Size.of(shapes))
     state.waiting.setdefault(job.queue, {})[job.id] = job
     if event.key is not None:
         state.keys[caller, event.key] = (job.id, event.digest)

@@ -84,10 +84,12 @@ def end(state: State, member: MemberState, exit: Exit) -> None:
     if all(other.exit for other in attempt.members):
         _settle(state, job, attempt)
     elif not exit.succeeded and attempt.stop is None:
-        if exit.cause == "preempted" or attempt.members[0].make_way:
-            stop(state, job, Stop(None, max(job.spec.grace_s, GANG_SAVES_WITHIN_S)))
-        else:
-            stop(state, job, Stop("SIGTERM", job.spec.grace_s))
+        # Once a gang was asked to make way, should_stop() stays True, so the others may be saving.
+        # And each member keeps to the time limit by itself.
+        saving = exit.cause in ("preempted", "time_limit") or attempt.asked
+        patient = Stop(None, max(job.spec.grace_s, GANG_SAVES_WITHIN_S))
+        stop(state, job, patient if saving else Stop("SIGTERM", job.spec.grace_s))
+        if exit.cause != "preempted":
             job.story.append(Line(state.now, "stopping", f"{_named(attempt, member, exit)}; the others stop"))
 
 
@@ -107,12 +109,14 @@ def describe_turn(turn_s: float | None) -> str:
 
 def _settle(state: State, job: Job, attempt: Attempt) -> None:
     exits = [(member.exit, member) for member in attempt.members if member.exit]
-    preempted = any(exit.cause == "preempted" for exit, _ in exits)
-    outcome, attempt.culprit = min(exits, key=lambda pair: _precedence(pair[0], preempted))
+    clean = all(exit.code == 0 for exit, _ in exits)
+    outcome, attempt.culprit = min(exits, key=lambda pair: _precedence(pair[0], clean))
     if not outcome.succeeded and outcome.cause != "preempted":
         outcome = replace(outcome, reason=_named(attempt, attempt.culprit, outcome))
     at = max(exit.at for exit, _ in exits)
     attempt.outcome, attempt.finished_at = outcome, at
+    job.past_run_s += attempt.run_s(at)
+    job.past_gpu_s += attempt.gpu_s(at)
     if outcome.succeeded:
         finish(state, job, JobState.SUCCEEDED, outcome.reason, at)
     elif job.cancelled_by is not None:
@@ -135,11 +139,14 @@ def _settle(state: State, job: Job, attempt: Attempt) -> None:
         finish(state, job, JobState.FAILED, outcome.reason, at)
 
 
-def _precedence(exit: Exit, preempted: bool) -> tuple[int, float]:
-    """Which member's exit stands for a gang's. When one leaves, the others often fail in its wake."""
+def _precedence(exit: Exit, clean: bool) -> tuple[int, float]:
+    """Which member's exit stands for a gang's. When one leaves, the others often fail in its wake.
+
+    One member's word that the job is finished holds only if all exits are `clean`.
+    """
     if exit.succeeded:
-        return 0 if preempted and exit.cause == "finished" else 6, -exit.at
-    first = {"cancelled": 1, "time_limit": 2, "preempted": 3, "stopped": 5}
+        return 0 if clean and exit.cause == "finished" else 6, -exit.at
+    first = {"cancelled": -2, "time_limit": -1, "preempted": 3, "stopped": 5}
     return first.get(exit.cause, 4), exit.at
 
 

@@ -49,5 +49,5 @@ def too_few_nodes(shape: Shape, wanted: int, nodes: Iterable[NodeInfo], reserve_
     if able >= wanted:
         return None
     return Refusal(
-        f"nodes: it asks for {wanted}, and the most that can each hold a member is {able}", "nodes"
+        f"nodes: it asks for {wanted}, but there is room for it on only {count(able, 'node')}", "nodes"
     )

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from hostler.ledger.state import HISTORY, Job, Line, State
+from hostler.ledger.state import HISTORY, Job, Line, State, Turn
 from hostler.proto.job import JobState
 
 _AFTER_AN_ATTEMPT = {JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED, JobState.PENDING}
@@ -41,7 +41,7 @@ def run(state: State, job: Job, turn_s: float | None) -> None:
     move(state, job, JobState.RUNNING)
     job.attempts[-1].since, job.attempts[-1].turn_s = state.now, turn_s
     if turn_s is not None:
-        state.turns[job.queue] = state.now
+        state.turns[job.queue] = Turn(state.now, job.weight * turn_s)
 
 
 def finish(state: State, job: Job, to: JobState, reason: str, at: float) -> None:

@@ -72,6 +72,7 @@ def answered(state: State, event: e.Answered) -> None:
     if answer.state == "suspended":
         member.frozen_at, attempt.switch_s = at, answer.took_s
         job.preemptions += 1
+        attempt.refusals.pop("suspend", None)
         _rebook(state, member, order, parked=True)
         move(state, job, JobState.SUSPENDED)
         image = f"; {format_size(order.image_mib)} of RAM is booked for its GPU memory" * bool(

@@ -1,12 +1,14 @@
 """All that is lastingly true of the cluster. Only `apply` changes it."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from hostler.ledger.books import Books
+from hostler.proto import limits
 from hostler.proto.job import Answer, Exit, JobSpec, JobState, MakeWay, Member, Progress, Shape, Stop
 from hostler.proto.node import Gpu, NodeInfo
 
@@ -39,6 +41,11 @@ class Size(NamedTuple):
 
     gpus: int
     cpus: int
+
+    @classmethod
+    def of(cls, members: Sequence[Shape]) -> "Size":
+        gpus = sum(shape.gpus or bool(shape.gpu_memory_mib) for shape in members)
+        return cls(gpus, 0 if gpus else sum(shape.least_cpus for shape in members))
 
 
 @dataclass(slots=True)
@@ -128,6 +135,9 @@ class Attempt:
     def run_s(self, now: float) -> float:
         return max(member.run_s(now) for member in self.members)
 
+    def gpu_s(self, now: float) -> float:
+        return sum(member.gpu_share * member.run_s(now) for member in self.members)
+
 
 class Line(NamedTuple):
     at: float
@@ -137,18 +147,21 @@ class Line(NamedTuple):
 
 @dataclass(slots=True)
 class Job:
-    """`waiting_since` is when it was submitted, or last lost its room."""
+    """`waiting_since` is when it was submitted, or last lost its room. `past_*` sum its ended attempts."""
 
     id: int
     spec: JobSpec
     submitted_at: float
     waiting_since: float
     queue: Queue
+    size: Size
     state: JobState = JobState.PENDING
     attempts: list[Attempt] = field(default_factory=list)
     retries_used: int = 0
     node_faults: int = 0
     preemptions: int = 0
+    past_run_s: float = 0.0
+    past_gpu_s: float = 0.0
     cancelled_by: str | None = None
     finished_at: float | None = None
     story: list[Line] = field(default_factory=list)
@@ -158,27 +171,30 @@ class Job:
         return self.attempts[-1] if self.attempts and self.attempts[-1].finished_at is None else None
 
     @property
-    def size(self) -> Size:
-        gpus = sum(shape.gpus or bool(shape.gpu_memory_mib) for shape in self.queue.members)
-        return Size(gpus, 0 if gpus else sum(shape.least_cpus for shape in self.queue.members))
-
-    @property
     def weight(self) -> float:
         """The service that it gets in a second, in GPUs. A share is taken for a card until it has run."""
         gpus, cpus = self.size
         if cpus:
             return cpus / CORES_AS_A_GPU
-        return sum(member.gpu_share for member in self.attempts[-1].members) if self.attempts else gpus
+        shares = self.attempts and self.queue.members[0].gpu_memory_mib
+        return sum(member.gpu_share for member in self.attempts[-1].members) if shares else gpus
 
     def attained_gpu_s(self, now: float) -> float:
         """Over all attempts. A tenant counts for its share of the card's memory."""
-        return sum(m.gpu_share * m.run_s(now) for attempt in self.attempts for m in attempt.members)
+        return self.past_gpu_s + (live.gpu_s(now) if (live := self.live_attempt) else 0.0)
 
     def service(self, now: float) -> float:
         return self.attained_gpu_s(now) if self.size.gpus else self.weight * self.run_s(now)
 
     def run_s(self, now: float) -> float:
-        return sum(attempt.run_s(now) for attempt in self.attempts)
+        return self.past_run_s + (live.run_s(now) if (live := self.live_attempt) else 0.0)
+
+
+class Turn(NamedTuple):
+    """When an overdue job started, and the service that it was promised."""
+
+    at: float
+    service: float
 
 
 class Hold(NamedTuple):
@@ -196,6 +212,11 @@ class Node:
     books: Books = field(default_factory=Books)
     members: dict[str, MemberState] = field(default_factory=dict)
     changed_seq: int = 0
+
+    def is_stacked(self, gpus: Sequence[str]) -> bool:
+        """Whether any of these has as many jobs suspended on it as it may."""
+        parked = [uuid for member in self.members.values() if member.parked for uuid in member.booking.gpus]
+        return any(parked.count(uuid) >= limits.SUSPENDED_PER_GPU for uuid in gpus)
 
 
 @dataclass(slots=True)
@@ -224,7 +245,7 @@ class State:
     needed: dict[tuple[Size, str | None], deque[float]] = field(default_factory=dict)
     served: dict[Account, float] = field(default_factory=dict)
     advanced: dict[Queue, float] = field(default_factory=dict)
-    turns: dict[Queue, float] = field(default_factory=dict)
+    turns: dict[Queue, Turn] = field(default_factory=dict)
     requeued_seq: int = 0
 
     @property

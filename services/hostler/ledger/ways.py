@@ -56,6 +56,8 @@ def way_of(job: Job, report_of: Callable[[str], Report | None], min_run_s: float
     if any(member.exit for member in attempt.members):
         return "it is ending"
     seen = report.members.get(first.key)
+    if first.make_way and seen and seen.answer and seen.answer.state == "blocked":
+        return f"it has not resumed yet, as {seen.answer.reason}"
     polls = bool(seen and seen.polls)
     progress = newest_progress(job, report_of)
     restart = restart_s(job, progress)
@@ -77,6 +79,8 @@ def way_of(job: Job, report_of: Callable[[str], Report | None], min_run_s: float
         if refusal := attempt.refusals.get("suspend"):
             retry_at = refusal.at + min(_LAST_RETRY_S, _FIRST_RETRY_S * 2.0 ** min(attempt.asked - 1, 20))
             not_before, why = max((not_before, why), (retry_at, f"the last try failed, as {refusal.reason}"))
+    elif restart >= 1:
+        why += f", beyond the {format_duration(restart)} that a restart costs it"
     if attempt.turn_s is not None:
         not_before, why = max(
             (not_before, why), (attempt.since + attempt.turn_s, "it was overdue, and is having its turn")

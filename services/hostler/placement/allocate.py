@@ -73,7 +73,9 @@ class _Pass:
     def run(self) -> Plan:
         state, ranking = self._state, self._ranking
         for job_id in list(self._floor.holds):
-            self._serve_alone(state.jobs[job_id], state.holds[job_id].overdue and job_id in ranking.overdue)
+            job = state.jobs[job_id]
+            overdue = job_id in ranking.overdue and (state.holds[job_id].overdue or self._has_a_turn_for(job))
+            self._serve_alone(job, overdue)
         for job_id in ranking.overdue:
             if self._waits(job_id) and self._has_a_turn_for(job := state.jobs[job_id]):
                 self._serve_alone(job, overdue=True)
@@ -146,7 +148,9 @@ class _Pass:
         if surely and (members := place(needs, self._floor.rooms_without(surely))):
             return members
         members = place(needs, self._floor.rooms_without(if_suspended)) if if_suspended != surely else None
-        return members if members and holds.could_be_suspended(self._floor, job, members) else None
+        return (
+            members if members and holds.could_be_suspended(self._floor, job, members, if_suspended) else None
+        )
 
     def _make_room(self, job: Job, needs: Sequence[Need], overdue: bool) -> Hold | None:
         floor, preemptor = self._floor, self._preemptor
@@ -160,19 +164,15 @@ class _Pass:
             self._decisions += preemptor.orders(job, found, overdue)
             return hold
         if overdue:
-            if hold and holds.can_come_true(floor, needs, hold):
+            if hold and hold.overdue and holds.can_come_true(floor, needs, hold):
                 return hold
             found = preemptor.eventually(job, needs)
         elif job.size.gpus > 1:
+            placed = self._state.placed
             ahead = (
-                [self._state.jobs[each] for each in hold.behind if each in self._state.placed] if hold else []
+                [placed[each] for each in hold.behind if each in placed] if hold and not hold.overdue else []
             )
-            if (
-                hold
-                and not hold.overdue
-                and ahead
-                and all(preemptor.yields_soon(job, each) for each in ahead)
-            ):
+            if ahead and all(preemptor.yields_soon(job, each) for each in ahead):
                 return hold
             found = preemptor.soon(job, needs)
         return self._hold(job, found, overdue) if found else None

@@ -18,13 +18,17 @@ from hostler.proto.node import Gpu, NodeInfo
 
 @dataclass(slots=True)
 class Room:
-    """A node during one pass. `gpus` are the healthy ones, and `offers` is None without a broker."""
+    """A node during one pass. `gpus` are the healthy ones, and `offers` is None without a broker.
+
+    `awaited` are the GPUs that suspended jobs need back, and that others therefore take last.
+    """
 
     info: NodeInfo
     books: Books
     gpus: list[Gpu]
     offers: Mapping[int, int] | None
     reserve_mib: int
+    awaited: Collection[str] = ()
 
     @property
     def healthy(self) -> NodeInfo:
@@ -132,16 +136,34 @@ def fit(need: Need, room: Room) -> Fit:
     free = room.free_gpus
     gpus: list[Gpu] = []
     cost: tuple[int, ...]
+
+    def awaited(gpu: Gpu) -> bool:
+        return gpu.uuid in room.awaited
+
     if shape.gpus:
         enough = [alike for alike in _free_by_model(need, room) if len(alike) >= shape.gpus]
         alike = min(enough, key=lambda alike: (alike[0].emulated, len(alike)))
-        gpus = closest(alike, shape.gpus)
-        cost = (gpus[0].emulated, len(free) == len(info.gpus), spread(gpus), len(free))
+        spare = [gpu for gpu in alike if not awaited(gpu)]
+        gpus = closest(spare if len(spare) >= shape.gpus else alike, shape.gpus)
+        cost = (
+            gpus[0].emulated,
+            sum(map(awaited, gpus)),
+            len(free) == len(info.gpus),
+            spread(gpus),
+            len(free),
+        )
     elif shape.gpu_memory_mib:
         roomy = [gpu for gpu in _cards(need, room) if room.spare_mib(gpu) >= shape.gpu_memory_mib]
-        card = min(roomy, key=lambda gpu: (gpu.emulated, gpu in free, room.spare_mib(gpu)))
+        card = min(roomy, key=lambda gpu: (gpu.emulated, awaited(gpu), gpu in free, room.spare_mib(gpu)))
         gpus = [card]
-        cost = (card.emulated, card in free, len(free) == len(info.gpus), room.spare_mib(card), len(free))
+        cost = (
+            card.emulated,
+            awaited(card),
+            card in free,
+            len(free) == len(info.gpus),
+            room.spare_mib(card),
+            len(free),
+        )
     else:
         # Cores beside a free GPU are worth more than cores elsewhere.
         cost = (bool(free), bool(info.gpus))

@@ -44,7 +44,8 @@ class Floor:
             else:
                 healthy = [g for g in node.info.gpus if not ((use := report.gpus.get(g.uuid)) and use.fault)]
                 offered = None if offers is None else offers.capacity_mib.get(name, {})
-                self._bare[name] = Room(node.info, node.books, healthy, offered, reserve_mib)
+                awaited = {uuid for m in node.members.values() if m.parked for uuid in m.booking.gpus}
+                self._bare[name] = Room(node.info, node.books, healthy, offered, reserve_mib, awaited)
         self.rooms = dict(self._bare)
         for job in state.placed.values():
             attempt, order = job.attempts[-1], job.attempts[-1].members[0].make_way
@@ -87,6 +88,21 @@ class Floor:
 
     def held_on(self, node: str) -> Collection[int]:
         return self._held.get(node, {}).keys()
+
+    def in_the_way(self, hold: Hold) -> list[int]:
+        """Those that it waits behind, and those that have borrowed its GPUs."""
+        return sorted(
+            {
+                other.job
+                for member in hold.members
+                for other in self.state.nodes[member.node].members.values()
+                if not other.parked
+                and (
+                    other.job in hold.behind
+                    or (not member.gpu_memory_mib and set(other.booking.gpus) & set(member.gpus))
+                )
+            }
+        )
 
     def rooms_without(self, holders: Collection[int]) -> Mapping[str, Room]:
         """As they would be if nothing were held for these jobs."""

@@ -7,7 +7,7 @@ from hostler.ledger.state import Hold, Job, State
 from hostler.ledger.ways import why_never_suspended
 from hostler.placement.fit import Need, miss
 from hostler.placement.floor import Floor
-from hostler.placement.preempt import Preemptor
+from hostler.placement.preempt import Preemptor, may_refuse
 from hostler.proto.job import JobState, Member
 from hostler.proto.messages import GpuUse
 
@@ -20,7 +20,8 @@ def under_way(floor: Floor, hold: Hold, now: float) -> bool:
     ahead = [floor.state.jobs[job] for job in hold.behind]
     staying = [job for job in ahead if job.state in (JobState.RUNNING, JobState.STOPPING)]
     if staying:
-        return all(job.id in floor.leaving for job in staying)
+        leaving = [job for job in staying if job.id in floor.leaving]
+        return len(leaving) == len(staying) or any(map(may_refuse, leaving))
     return bool(hold.members[0].gpu_memory_mib) and any(
         now - (job.finished_at or job.waiting_since) < _SETTLES_WITHIN_S for job in ahead
     )
@@ -60,10 +61,27 @@ def lenders(state: State, job: Job, until: dict[int, float], now: float) -> tupl
     return either if job.spec.preempt == "requeue" else in_time, either
 
 
-def could_be_suspended(floor: Floor, job: Job, members: Collection[Member]) -> bool:
+def could_be_suspended(floor: Floor, job: Job, members: Collection[Member], holders: Collection[int]) -> bool:
+    """With RAM for the holders, and for all that it and the other borrowers could have on their cards."""
     member = next(iter(members))
-    cards = [gpu for gpu in floor.rooms[member.node].gpus if gpu.uuid in member.gpus]
+    room, node = floor.after(member.node, {}, holders), floor.state.nodes[member.node]
+    cards = [gpu for gpu in room.gpus if gpu.uuid in member.gpus]
     uses = floor.reports[member.node].gpus
-    return not why_never_suspended(job.spec, len(members), cards, member) and not any(
-        uses.get(gpu.uuid, GpuUse()).no_suspend for gpu in cards
+    if why_never_suspended(job.spec, len(members), cards, member):
+        return False
+    if any(uses.get(gpu.uuid, GpuUse()).no_suspend for gpu in cards) or node.is_stacked(member.gpus):
+        return False
+    holds = [floor.holds[holder] for holder in holders if holder in floor.held_on(member.node)]
+    held = [each for hold in holds for each in hold.members if each.node == member.node]
+    ahead = {each for hold in holds for each in hold.behind}
+    images_mib = sum(
+        gpu.memory_mib
+        for gpu in room.gpus
+        if any(gpu.uuid in each.gpus for each in held)
+        and (
+            gpu in cards
+            or (not room.books.is_free(gpu.uuid) and room.books.owners.get(gpu.uuid) not in ahead)
+        )
     )
+    needed_mib = member.memory_mib + images_mib + sum(each.memory_mib for each in held)
+    return room.books.memory_mib + needed_mib <= room.info.memory_mib

@@ -32,6 +32,7 @@ def _launch(state: State, job: Job, node: Node, member: MemberState) -> Launch:
         progress=spec.progress,
         time_limit_s=spec.time_limit_s,
         stop=Stop(spec.signal, spec.grace_s),
+        signal_asked=spec.signal_asked,
         gang=_gang(state, job, member),
     )
 

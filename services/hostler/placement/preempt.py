@@ -1,11 +1,11 @@
 """Whom a waiting job may preempt, and whom it may only wait for."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hostler.ledger.forecast import forecast, newest_progress
-from hostler.ledger.state import Job
+from hostler.ledger.state import Account, Job
 from hostler.ledger.ways import Way, way_of
 from hostler.placement.fit import Need
 from hostler.placement.floor import Floor
@@ -15,6 +15,12 @@ from hostler.proto.events import Preempted
 from hostler.proto.job import JobState, MakeWay, Stop
 from hostler.proto.messages import Ranking
 from hostler.proto.units import format_duration, format_size
+
+
+def may_refuse(job: Job) -> bool:
+    """Its last suspension failed, for a reason that may pass."""
+    refusal = job.attempts[-1].refusals.get("suspend")
+    return refusal is not None and not refusal.lasting
 
 
 class Preemptor:
@@ -27,9 +33,11 @@ class Preemptor:
         self._now = now
         self._ways: dict[int, Way | str] = {}
         self._running: dict[str, list[Job]] = {}
+        self._busy: set[Account] = set()
         for job_id in ranking.running:
             job = floor.state.placed.get(job_id)
             if job and job.state == JobState.RUNNING:
+                self._busy.add(job.queue.account)
                 for member in job.attempts[-1].members:
                     self._running.setdefault(member.booking.node, []).append(job)
         self._worst = max(ranking.running.values(), default=-math.inf)
@@ -38,16 +46,33 @@ class Preemptor:
         """Room from jobs that can all make way at once. An overdue job may take it whatever the ranks."""
 
         def ready(victim: Job) -> Candidate | None:
-            if not (self._may_ask(job, victim) if overdue else self.outranks(job, victim)):
-                return None
             way = self.way(victim)
             if isinstance(way, str) or self._now < way.not_before or not (way.pays or overdue):
                 return None
             return self._candidate(victim, way)
 
-        if not (overdue or self._floor.leaving or self._might_outrank(job)):
+        def among(may_take: Callable[[Job, Job], bool]) -> Claim | None:
+            return self._claim(job, needs, lambda victim: ready(victim) if may_take(job, victim) else None)
+
+        if overdue:
+            return among(self._may_ask)
+        if not (self._floor.leaving or self._might_outrank(job)):
             return None
-        return self._claim(job, needs, ready)
+        found = among(self.outranks)
+        if found is None and self._ranking.over_share and (needs[0].place or needs[0].storage is not None):
+            # It cannot go to where another user's surplus jobs are, so as much is taken where it has to be.
+            surplus = self._surplus(job)
+            found = among(
+                lambda _, victim: (
+                    self.outranks(job, victim)
+                    or (victim.queue.account in surplus and self._may_ask(job, victim))
+                )
+            )
+            for victim in (self._floor.state.jobs[each] for each in (found.behind if found else ())):
+                if victim.id not in self._floor.leaving and victim.queue.account in surplus:
+                    surplus[victim.queue.account] -= victim.weight
+            found = found if min(surplus.values(), default=0) > -1e-9 else None
+        return found
 
     def soon(self, job: Job, needs: Sequence[Need]) -> Claim | None:
         """Room from jobs that have only their minimum run to finish.
@@ -76,15 +101,21 @@ class Preemptor:
 
     def yields_soon(self, job: Job, victim: Job) -> Way | None:
         way = self.way(victim) if victim.state == JobState.RUNNING and self.outranks(job, victim) else ""
-        if isinstance(way, str) or way.not_before > self._now + max(1.0, self._min_run_s) + way.cost_s:
+        if (
+            isinstance(way, str)
+            or may_refuse(victim)
+            or way.not_before > self._now + max(1.0, self._min_run_s) + way.cost_s
+        ):
             return None
         return way
 
     def has_to_end(self, job: Job, other: Job) -> bool:
-        """Whether `job` can have the room of a running job only when that one is over."""
-        return other.state == JobState.RUNNING and (
-            not self._may_ask(job, other) or isinstance(self.way(other), str)
-        )
+        """Whether `job` can count on the room of a running job only when that one is over."""
+        if other.state != JobState.RUNNING:
+            return False
+        way = self.way(other)
+        in_vain = not isinstance(way, str) and may_refuse(other) and self._now < way.not_before
+        return in_vain or isinstance(way, str) or not self._may_ask(job, other)
 
     def outranks(self, job: Job, victim: Job) -> bool:
         ranking = self._ranking
@@ -96,7 +127,7 @@ class Preemptor:
             return False
         if job.queue.account != victim.queue.account:
             over, victim_over = job.id in ranking.over_share, victim.id in ranking.over_share
-            if over and not victim_over:
+            if over and not victim_over and job.queue.account in self._busy:
                 return False
             if victim_over and not over and bool(job.size.gpus) == bool(victim.size.gpus):
                 return True
@@ -109,9 +140,13 @@ class Preemptor:
         return self._ways[job.id]
 
     def orders(self, job: Job, found: Claim, overdue: bool) -> Iterator[Preempted]:
-        """Tells the claim's jobs to make way, unless they are leaving already."""
+        """Tells the claim's jobs to make way, unless they are leaving already.
+
+        One that has refused before goes first, so that the others do not leave in vain.
+        """
         floor = self._floor
-        for victim in (floor.state.jobs[each] for each in found.behind if each not in floor.leaving):
+        victims = [floor.state.jobs[each] for each in found.behind if each not in floor.leaving]
+        for victim in [*filter(may_refuse, victims)] or victims:
             way = self.way(victim)
             assert not isinstance(way, str)
             floor.leave(victim, way.image_mib)
@@ -141,6 +176,19 @@ class Preemptor:
     def _on(self, node: str) -> Iterator[Job]:
         return (job for job in self._running.get(node, ()) if job.id not in self._floor.leaving)
 
+    def _surplus(self, job: Job) -> dict[Account, float]:
+        """What other accounts run beyond their share, if the job is within its own."""
+        surplus: dict[Account, float] = defaultdict(float)
+        ranking, placed = self._ranking, self._floor.state.placed
+        if job.id in ranking.waiting and job.id not in ranking.over_share:
+            for other in (placed[each] for each in ranking.over_share if each in placed):
+                alike = (
+                    bool(other.size.gpus) == bool(job.size.gpus) and other.queue.account != job.queue.account
+                )
+                if alike and other.state == JobState.RUNNING and other.id not in self._floor.leaving:
+                    surplus[other.queue.account] += other.weight
+        return dict(surplus)
+
     def _might_outrank(self, job: Job) -> bool:
         rank = self._ranking.waiting.get(job.id)
         return rank is not None and (rank < self._worst or bool(self._ranking.over_share))
@@ -165,8 +213,7 @@ class Preemptor:
         if way.image_mib > (free_mib := max(0, node.info.memory_mib - node.books.memory_mib)):
             needed, free = format_size(way.image_mib), format_size(free_mib)
             return f"its GPU memory would take {needed} of RAM, and {booking.node} has {free} free"
-        parked = Counter(uuid for m in node.members.values() if m.parked for uuid in m.booking.gpus)
-        if any(parked[uuid] >= limits.SUSPENDED_PER_GPU for uuid in booking.gpus):
+        if node.is_stacked(booking.gpus):
             return f"{limits.SUSPENDED_PER_GPU} jobs are suspended on its GPU already"
         return None
 

@@ -9,7 +9,7 @@ from hostler.placement.fit import Lack, Miss, Need, miss, needs_of
 from hostler.placement.floor import Floor
 from hostler.placement.preempt import Preemptor
 from hostler.proto import limits
-from hostler.proto.job import JobState, Shape
+from hostler.proto.job import Shape
 from hostler.proto.text import count, listed
 from hostler.proto.units import format_size
 
@@ -61,8 +61,7 @@ def explain(floor: Floor, preemptor: Preemptor, job: Job) -> Wait:
 
 def held(floor: Floor, hold: Hold) -> str:
     where = listed("node", [member.node for member in hold.members])
-    busy = (JobState.RUNNING, JobState.STOPPING)
-    ahead = [job for job in hold.behind if floor.state.jobs[job].state in busy]
+    ahead = floor.in_the_way(hold)
     what = f"{listed('job', ahead)} to leave" if ahead else "the last jobs to leave"
     return f"waiting for {what} the room on {where} that is held for it"
 

@@ -19,6 +19,8 @@ def explain(
     parts = [f"{config.policy}: {_formula(config.policy, view)}"]
     if config.policy in ("elas", "elas-plus"):
         parts.append(_grounds(view, history.like(state, job)[1]))
+    if view.run_s and progress is None and job.spec.progress:
+        parts.append("its progress pattern has found no count and total in its output")
     if job.id in ranking.over_share:
         parts.append(f"{job.spec.user} is over a fair share with it, so others' jobs within theirs go first")
     if job.id in ranking.overdue:
@@ -55,6 +57,8 @@ def _grounds(job: JobView, user: str | None) -> str:
     if job.forecast:
         return f"its progress says {format_duration(job.forecast.left_s)} more"
     unknown = "it shows no progress rate" if job.run_s else "it has not run yet"
+    if not job.needed and not job.run_s:
+        return f"{unknown}, so it is given a try before those that have"
     if not job.needed:
         return f"{unknown}, so it is taken to need as much as it has had"
     whose = f"{count(len(job.needed), 'finished job')} of this size" + (f" by {user}" if user else "")

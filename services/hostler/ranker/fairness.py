@@ -4,13 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from hostler.ledger.state import Account, Job, Queue, State
+from hostler.ledger.state import Account, Job, Queue, Size, State, Turn
 
 # A job that has run for long may wait as long, up to this many times ranker.max_wait.
 MOST_PATIENCE = 24
-# An overdue job is then left to run for this part of the time that it had to wait.
-TURN = 0.25
+# An overdue job is then left to run for this part of the time that it had to wait. Turns of jobs that have
+# run before are spaced so that they take no more than this part of the cluster, either.
+TURN = 0.05
 _MOST_OVERDUE = 100
+_NEVER = Turn(-math.inf, 0.0)
 
 
 def over_share(state: State, running: Sequence[Job], waiting: Sequence[Job]) -> set[int]:
@@ -28,13 +30,15 @@ def over_share(state: State, running: Sequence[Job], waiting: Sequence[Job]) -> 
 def overdue(state: State, max_wait_s: float, now: float) -> dict[int, float]:
     """The job of each queue that is longest overdue, with its turn. Queues take it in turns too."""
     first: dict[Queue, tuple[float, int, float]] = {}
+    next_turn_at = {on_gpus: _next_turn_at(state, on_gpus) for on_gpus in (True, False)}
     for job in _may_be_overdue(state):
         due_at, patience_s = due(state, job, max_wait_s, now)
         held = job.id in state.holds and state.holds[job.id].overdue
-        if held or due_at <= now:
+        spaced = not job.attempts or next_turn_at[bool(job.size.gpus)] <= now
+        if held or (due_at <= now and spaced):
             entry = (-math.inf if held else due_at, job.id, TURN * patience_s)
             first[job.queue] = min(entry, first.get(job.queue, entry))
-    order = sorted(first, key=lambda q: (first[q][0] > -math.inf, state.turns.get(q, -math.inf), first[q]))
+    order = sorted(first, key=lambda q: (first[q][0] > -math.inf, state.turns.get(q, _NEVER).at, first[q]))
     return {first[queue][1]: first[queue][2] for queue in order[:_MOST_OVERDUE]}
 
 
@@ -47,6 +51,12 @@ def due(state: State, job: Job, max_wait_s: float, now: float) -> tuple[float, f
         return max(job.submitted_at, state.advanced.get(job.queue, 0.0)) + max_wait_s, max_wait_s
     patience_s = min(max(max_wait_s, job.run_s(now)), MOST_PATIENCE * max_wait_s)
     return job.waiting_since + patience_s, patience_s
+
+
+def _next_turn_at(state: State, on_gpus: bool) -> float:
+    per_s = TURN * (state.capacity(on_gpus) or 1)
+    turns = (turn for queue, turn in state.turns.items() if bool(Size.of(queue.members).gpus) == on_gpus)
+    return max((turn.at + turn.service / per_s for turn in turns), default=-math.inf)
 
 
 def _may_be_overdue(state: State) -> Iterable[Job]:

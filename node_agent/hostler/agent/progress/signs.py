@@ -47,7 +47,8 @@ _TQDM = re.compile(rf"[0-9]%(?:\|[^|]*\|)? {_SCALED}/{_SCALED} \[[0-9:]+<[^,\]]*
 _BYTES = re.compile(r"[0-9?/][kmgt]?i?(?:b|bytes?)(?:/s|$)")
 _NOT_TRAINING = re.compile(
     r"(?<![a-z])(?:val(?:id[a-z]*)?|eval[a-z]*|test(?:ing)?|sanity|predict[a-z]*|(?:down|up)?load(?:ing)?|fetching"
-    r"|map|filter|tokeniz[a-z]*|pre-?process[a-z]*|extract[a-z]*|resolving|scanning|saving|writing|split)(?![a-z])"
+    r"|map|filter|tokeniz[a-z]*|pre-?process[a-z]*|extract[a-z]*|resolving|scanning|saving|writing|split)"
+    r"(?![a-z_]|[ /-]?(?:loss|acc|err|score|auc|f1|ppl))"  # which would be a metric in a training bar's label
     r"|[a-z0-9]\.(?:bin|gz|json|pth?|safetensors|tar|tgz|zip)(?![a-z])"
 )
 # "Epoch 3/10", "epoch [3/10]", "Epoch: 3 of 10", or a bare "epoch 3". Not "12.5s per epoch: 3".

@@ -71,7 +71,7 @@ class CudaCalls:
             assert self._helper[0].stdin is not None
             self._helper[0].stdin.write(json.dumps(question).encode() + b"\n")
             return self._answer(call, deadline_s)
-        except (OSError, psutil.Error, DriverError) as error:
+        except (OSError, ValueError, psutil.Error, DriverError) as error:
             self.close()
             raise error if isinstance(error, DriverError) else DriverError(f"{call}: {error}") from None
 

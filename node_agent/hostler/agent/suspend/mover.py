@@ -7,7 +7,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 import psutil
@@ -38,20 +38,27 @@ class RuinedError(Exception):
 
 
 class Mover:
+    """`alone` is whether the job's cards are wholly its own."""
+
     def __init__(
-        self, calls: Calls, processes: Callable[[], list[psutil.Process]], cgroup: Cgroup | None = None
+        self,
+        calls: Calls,
+        processes: Callable[[], list[psutil.Process]],
+        cgroup: Cgroup | None = None,
+        alone: bool = True,
     ) -> None:
         self._calls = calls
         self._processes = processes
         self._cgroup = cgroup
+        self._alone = alone
         self._frozen = False
-        self._moved: list[psutil.Process] = []
-        self._size_mib = 0
-        self._needs_mib: list[int] = []
+        # What each had on every card. Unless that is known `by_pid`, it is what they all had.
+        self._moved: dict[psutil.Process, list[int]] = {}
+        self._by_pid = True
+        self._free_mib: list[int] = []
 
     def out(self, most_mib: int, check_ram: Callable[[int], None] = lambda _: None) -> None:
         """After a NotNowError, `back` undoes whatever was done."""
-        self._size_mib, self._needs_mib = 0, []
         try:
             for _ in range(_ROUNDS):
                 if (left_mib := self._round(most_mib, check_ram)) is None:
@@ -64,12 +71,7 @@ class Mover:
     def back(self) -> None:
         """It can be repeated after a NotNowError, and takes up each process in the state that it is in."""
         try:
-            if self._needs_mib and any(map(tree.is_alive, self._moved)):
-                for card, need_mib in zip(self._calls.memory(), self._needs_mib, strict=True):
-                    if card.free_mib < need_mib:
-                        has, needs = format_size(card.free_mib), format_size(need_mib)
-                        raise NotNowError(f"GPU {card.number} has {has} free, and it needs {needs}")
-            self._needs_mib = []
+            self._check_room()
             self.thaw()
             for process in self._moved:
                 self._restore(process)
@@ -78,12 +80,19 @@ class Mover:
                     self._move("Unlock", process)
         except DriverError as error:
             raise NotNowError(str(error)) from None
-        self._moved = []
+        self._moved, self._free_mib = {}, []
 
     def thaw(self) -> None:
         if self._frozen:
             tree.thaw(self._processes(), self._cgroup)
             self._frozen = False
+
+    @property
+    def _size_mib(self) -> int:
+        return sum(self._together(self._moved.values()))
+
+    def _together(self, sizes: Iterable[list[int]]) -> list[int]:
+        return [sum(each) if self._by_pid else max(each) for each in zip(*filter(None, sizes), strict=True)]
 
     def _round(self, most_mib: int, check_ram: Callable[[int], None]) -> int | None:
         """None if the job is out, and otherwise the GPU memory that it still has."""
@@ -91,43 +100,55 @@ class Mover:
         if any(map(_runs_nccl, users)):
             raise NotNowError("it uses NCCL, which does not survive being suspended", lasting=True)
         for process in users:
-            self._moved.append(process)
+            self._moved[process] = []
             self._move("Lock", process)
-        pids = {process.pid for process in self._processes()}
         before = self._calls.memory()
         # In a container NVML may give the host's process ids, and then all that is used counts as the job's.
-        by_pid = not self._calls.real or tree.in_first_namespace()
-        by_pid = by_pid or any(pids & (card.holders or {}).keys() for card in before)
-        sizes = [_held_mib(card, pids if by_pid else None) or 0 for card in before]
-        self._size_mib += sum(sizes)
+        named = any(process.pid in (card.holders or {}) for card in before for process in self._moved)
+        by_pid = named or not self._calls.real or (not self._alone and tree.in_first_namespace())
+        for process in users:
+            self._moved[process] = [
+                _held_mib(card, {process.pid} if by_pid else None) or 0 for card in before
+            ]
+        self._by_pid = by_pid and all(card.holders is not None for card in before)
+        if not (by_pid or self._moved) and (used_mib := sum(_held_mib(card, None) or 0 for card in before)):
+            # Such as a container that a daemon has started for it. Freezing the job would free nothing.
+            raise NotNowError(f"{format_size(used_mib)} of its GPU is used by a process that is not its own")
         if self._size_mib > most_mib:
             size, booked = format_size(self._size_mib), format_size(most_mib)
             raise NotNowError(f"its GPU memory grew to {size}, and {booked} of RAM was booked for it")
-        check_ram(sum(sizes))
-        earlier = self._needs_mib or [0] * len(sizes)
-        try:
-            for process in users:
-                self._move("Checkpoint", process)
-        except DriverError:
-            self._needs_mib = self._needs_mib or [card.free_mib for card in before]
-            raise
+        check_ram(sum(self._together(self._moved[process] for process in users)))
+        for process in users:
+            self._move("Checkpoint", process)
         self._frozen = True
         tree.freeze(self._processes, self._cgroup)
-        pids = {process.pid for process in self._processes()}
-        self._needs_mib = [was + size for was, size in zip(earlier, sizes, strict=True)]
+        pids = {process.pid for process in self._processes()} if by_pid else None
         deadline = time.monotonic() + _FREED_WITHIN_S
         while True:
             after = self._calls.memory()
-            left = [mib for card in after if (mib := _held_mib(card, pids if by_pid else None)) is not None]
+            left = [mib for card in after if (mib := _held_mib(card, pids)) is not None]
             if not left or time.monotonic() > deadline:
                 break
             time.sleep(0.05)
-        # It has had all that it needs with no more than is free now.
-        margin_mib = _RESTORE_MARGIN_MIB if self._calls.real else 0
-        self._needs_mib = [
-            min(need + margin_mib, card.free_mib) for need, card in zip(self._needs_mib, after, strict=True)
-        ]
+        self._free_mib = [card.free_mib for card in after]
         return sum(left) if left else None
+
+    def _check_room(self) -> None:
+        # A frozen process cannot be asked. They are frozen only once all of them are out.
+        out = [
+            sizes
+            for process, sizes in self._moved.items()
+            if tree.is_alive(process) and (self._frozen or self._state(process) == ProcessState.CHECKPOINTED)
+        ]
+        needs_mib = self._together(out)
+        for index, card in enumerate(self._calls.memory() if needs_mib else ()):
+            need_mib = needs_mib[index] - (0 if self._by_pid else _IDLE_MIB)
+            if self._calls.real and self._free_mib:
+                # A margin, unless the job filled the card so well that there never was one.
+                need_mib = max(need_mib, min(need_mib + _RESTORE_MARGIN_MIB, self._free_mib[index]))
+            if card.free_mib < need_mib:
+                has, needs = format_size(card.free_mib), format_size(need_mib)
+                raise NotNowError(f"GPU {card.number} has {has} free, and it needs {needs}")
 
     def _restore(self, process: psutil.Process) -> None:
         state = self._state(process)

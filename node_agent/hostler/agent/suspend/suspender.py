@@ -30,7 +30,7 @@ class Suspender:
         self._locks = locks
         self._on_change = on_change
         self._calls = _calls_for(brief)
-        self._mover = Mover(self._calls, self.processes, brief.cgroup)
+        self._mover = Mover(self._calls, self.processes, brief.cgroup, not brief.launch.gpu_memory_mib)
         self._thread: threading.Thread | None = None
         self._number = 0
         self._go_on = threading.Event()
@@ -84,11 +84,10 @@ class Suspender:
         self._away = (earlier_s, began)
         try:
             self._mover.out(order.image_mib, self._check_ram)
-        except NotNowError as error:
+        except Exception as error:  # whatever went wrong, the job can be put back as it was
             self._away = (earlier_s, None)
-            refusal = Answer(
-                number=number, state="refused", at=began_at, reason=str(error), lasting=error.lasting
-            )
+            lasting = not isinstance(error, NotNowError) or error.lasting
+            refusal = Answer(number=number, state="refused", at=began_at, reason=str(error), lasting=lasting)
             self._back(lambda _: self._say(refusal))
             self._say(refusal)
             return
