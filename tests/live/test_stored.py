@@ -2,11 +2,19 @@
 
 format-1.tar.gz was written on NATS 2.9. format-1.json is what the API said of its finished jobs then,
 less the sentences. Job 7 ended while the cluster was down, and job 9 was waiting behind it.
+
+format-1-preemption.msgpack is the records of a ledger with gangs, holds and each way of making way.
 """
 
 import json
 import subprocess
 
+import msgpack
+
+from hostler.ledger.apply import apply
+from hostler.ledger.state import State
+from hostler.ledger.validate import validate
+from hostler.proto.codec import decode_record
 from tests.support.cluster import REPO, Cluster
 
 STORED = REPO / "tests/stored"
@@ -45,3 +53,24 @@ def test_format_1(tmp_path):
         assert {node.name: node.state for node in cluster.client.nodes()} == {"a": "ready", "b": "silent"}
     finally:
         cluster.close()
+
+
+def test_format_1_with_preemption():
+    state = State()
+    with (STORED / "format-1-preemption.msgpack").open("rb") as file:
+        for seq, fields in enumerate(msgpack.Unpacker(file), 1):
+            apply(state, seq, decode_record(msgpack.packb(fields)))
+            validate(state)
+    assert [
+        (job.state, job.preemptions, job.attained_gpu_s(state.now), " ".join(line.kind for line in job.story))
+        for job in state.jobs.values()
+    ] == [
+        ("succeeded", 1, 404.0, "submitted started preempted requeued started succeeded"),
+        ("running", 1, 562.0, "submitted started preempted suspended resumed preempted ran_on"),
+        ("running", 2, 262.0, "submitted started preempted requeued started preempted requeued started"),
+        ("succeeded", 0, 200.0, "submitted held preempts preempts preempts started succeeded"),
+        ("running", 0, 400.0, "submitted started"),
+        ("running", 0, 400.0, "submitted started"),
+        ("succeeded", 0, 400.0, "submitted held preempts held preempts started succeeded"),
+        ("pending", 0, 0.0, "submitted"),
+    ]
