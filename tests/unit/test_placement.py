@@ -1,6 +1,7 @@
 import pytest
 
 from hostler.proto import limits
+from hostler.proto.codec import batches, encode
 from hostler.proto.events import NodeFellSilent, NodeJoined
 from hostler.proto.messages import GpuUse
 from tests.support.world import World, node
@@ -117,6 +118,16 @@ def test_without_the_ranker_jobs_start_as_they_arrived():
     world = World(node("a", gpus=4), policy=None)
     jobs = [world.submit(gpus=gpus) for gpus in (2, 1, 2, 1)]
     assert list(world.schedule()) == [jobs[0], jobs[1], jobs[3]]
+
+
+def test_a_large_plan_is_split_into_records_that_fit_and_keep_its_order():
+    world = World(node("a", gpus=8))
+    for _ in range(8):
+        world.submit(gpus=1)
+    decisions = world.plan().decisions
+    split = list(batches(decisions, 3 * len(encode(decisions[0]))))
+    assert [len(batch) for batch in split] == [3, 3, 2]
+    assert [each for batch in split for each in batch] == decisions
 
 
 class TestTenants:

@@ -22,7 +22,7 @@ from hostler.proto.text import count
 log = structlog.get_logger()
 
 # Each exit comes with up to 4 KiB of output. The rest follow in the next report.
-_EXITS_PER_REPORT = 48
+_EXITS_PER_REPORT = 32
 # A node that cannot start jobs frees its room at once, and would draw the whole queue.
 _REST_AFTER_FAULT_S = 30.0
 

@@ -1,5 +1,6 @@
 """Typed messages to bytes and back. Fields go by name, so a reader passes over those it does not know."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgpack
@@ -16,6 +17,21 @@ class DecodeError(Exception):
 
 def encode(message: object) -> bytes:
     return msgpack.packb(msgspec.to_builtins(message, builtin_types=(bytes,)))
+
+
+def batches(messages: Iterable[T], most_bytes: int) -> Iterator[list[T]]:
+    """In order, and each within `most_bytes` unless it is a single message."""
+    batch: list[T] = []
+    size = 0
+    for message in messages:
+        more = len(encode(message))
+        if batch and size + more > most_bytes:
+            yield batch
+            batch, size = [], 0
+        batch.append(message)
+        size += more
+    if batch:
+        yield batch
 
 
 def decode(data: bytes, kind: type[T]) -> T:

@@ -8,7 +8,7 @@ from hostler.bus.connection import BusError
 from hostler.ledger.apply import Outcome
 from hostler.ledger.follower import Follower
 from hostler.proto import limits, subjects
-from hostler.proto.codec import encode
+from hostler.proto.codec import batches
 from hostler.proto.events import Record, Request
 from hostler.runtime.pacing import Bell
 
@@ -55,10 +55,7 @@ class Writer:
                     outcome.set_result(result)
 
     def _take_batch(self) -> list[tuple[Request, asyncio.Future[Outcome]]]:
-        size = taken = 0
-        while taken < len(self._backlog) and size < limits.MESSAGE_BYTES // 2:
-            size += len(encode(self._backlog[taken][0]))
-            taken += 1
+        taken = len(next(batches((event for event, _ in self._backlog), limits.MESSAGE_BYTES // 2)))
         batch, self._backlog = self._backlog[:taken], self._backlog[taken:]
         return batch
 

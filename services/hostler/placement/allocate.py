@@ -23,7 +23,7 @@ MOST_STARTS = 128
 # This part of the cluster, or one job, can be given to overdue jobs at a time.
 OVERDUE_SHARE = 0.25
 _MOST_REASONS = 100
-_MOST_OWN_REASONS = 1000
+_MOST_OWN_REASONS = 500
 _NO_RANKING = Ranking(seq=0, policy="", strict=False, waiting={}, running={})
 
 

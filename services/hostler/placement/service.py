@@ -16,7 +16,7 @@ from hostler.placement.leadership import Leadership
 from hostler.placement.observe import observe
 from hostler.placement.orders import order
 from hostler.proto import limits, subjects
-from hostler.proto.codec import encode
+from hostler.proto.codec import batches, encode
 from hostler.proto.events import Decision, Exited, NodeFellSilent
 from hostler.proto.messages import HEARTBEAT_S, Offers, Orders, Ranking, Report, Waits
 from hostler.runtime.pacing import Advice, Bell
@@ -142,8 +142,8 @@ class Placement:
         inputs = (self._state.seq, health, ranking and (ranking.seq, list(ranking.waiting)), offers, beat)
         if inputs != self._planned_on:
             plan = allocate(self._state, reports, ranking, offers, self._config, time.time())
-            if plan.decisions:
-                await self._commit(list(plan.decisions))
+            for batch in batches(plan.decisions, limits.MESSAGE_BYTES // 2):
+                await self._commit(list(batch))
             self._planned_on, self._waits = inputs, plan.waits
         await self._bus.publish(subjects.WAITS, self._waits)
 
