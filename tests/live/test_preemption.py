@@ -13,7 +13,9 @@ from tests.support.programs import QUICK, Counter, Visitor
 
 @pytest.fixture(scope="module")
 def module_cluster(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("up"), "--emulate-gpus", "1", "--cpus", "4", *QUICK)
+    cluster = Cluster(
+        tmp_path_factory.mktemp("up"), "--emulate-gpus", "1", "--cpus", "4", "--memory", "8GiB", *QUICK
+    )
     try:
         yield cluster.start()
     finally:
@@ -27,7 +29,7 @@ def one(module_cluster):
 
 
 def test_a_job_is_suspended_for_a_short_one_and_its_story_says_so(one, tmp_path):
-    counter = Counter(tmp_path / "long", mib=2000)
+    counter = Counter(tmp_path / "long", mib=16_000)
     long = one.submit(counter.command, gpus=1, name="long", memory="100MiB")
     counter.goes_on()
     one.job_when(long, lambda job: job.preemptible == "by suspend" and job.rank)

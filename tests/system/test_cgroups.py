@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 from hostler.agent import cgroups
-from tests.support.cluster import HOSTLER, Cluster, python, until
+from hostler.agent.directory import MemberDir
+from hostler.proto.job import MakeWay
+from tests.support.cluster import FOREVER, HOSTLER, Cluster, python, until
 from tests.support.containment import Containment
-from tests.support.programs import QUICK, Counter, Visitor
+from tests.support.programs import QUICK
 
 
 @pytest.fixture(scope="module", params=["cgroup1", "cgroup2"])
@@ -47,21 +49,18 @@ class TestCgroups(Containment):
         job = contained.run(python("x = b'x' * (80 << 20); print('got it')"), memory="64MiB")
         assert (job.reason.split(":")[0], job.last_lines) == ("out of memory", [])
 
-    def test_its_limit_has_room_for_its_gpu_memory_only_while_it_is_suspended(self, contained, tmp_path):
-        counter = Counter(tmp_path / "long", mib=1000)
-        job = contained.running(contained.submit(counter.command, gpus=1, memory="200MiB"))
-        counter.goes_on()
+    def test_its_limit_has_room_for_its_gpu_memory_only_while_it_is_suspended(self, contained):
+        """Placement books none for an emulated card, so the order is given here, as the agent would."""
+        job = contained.running(contained.submit(FOREVER, memory="200MiB", preempt="never"))
         if not (group := cgroup_of(contained, job))["memory"]:
             contained.drain()
             pytest.skip("this hierarchy lacks the memory controller")
         limit = Path(group["memory"], "memory.max" if group["version"] == 2 else "memory.limit_in_bytes")
-        visitor = Visitor(contained, tmp_path / "short")
-        contained.in_state(job.id, "suspended")
-        assert int(limit.read_text()) >> 20 == 1300
-        visitor.leave()
-        until(lambda: int(limit.read_text()) >> 20 == 200)
-        counter.end()
-        assert contained.wait(job.id).state == "succeeded"
+        directory = MemberDir(*(contained.dir / "agent/members").glob(f"{job.id}.*"))
+        for resume, limit_mib in ((False, 300), (True, 200)):
+            directory.write(MakeWay(number=1, how="suspend", image_mib=100, resume=resume))
+            until(lambda mib=limit_mib: int(limit.read_text()) >> 20 == mib)
+        contained.drain()
 
 
 def test_jobs_stay_inside_a_v2_group_that_was_delegated_to_the_cluster(start, tmp_path):

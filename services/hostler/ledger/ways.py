@@ -129,7 +129,8 @@ def _suspension(job: Job, member: MemberState, report: Report) -> MakeWay | str:
     if (refusal := attempt.refusals.get("suspend")) and refusal.lasting:
         return refusal.reason
     image_mib = 0
-    for gpu in member.gpus:
+    # What is on an emulated card takes no RAM, there or anywhere.
+    for gpu in (gpu for gpu in member.gpus if not gpu.emulated):
         use = report.gpus.get(gpu.uuid, GpuUse())
         if why := use.fault or use.no_suspend:
             return f"GPU {gpu.index} of {report.node.name} cannot suspend it: {why}"

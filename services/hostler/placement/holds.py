@@ -77,7 +77,8 @@ def could_be_suspended(floor: Floor, job: Job, members: Collection[Member], hold
     images_mib = sum(
         gpu.memory_mib
         for gpu in room.gpus
-        if any(gpu.uuid in each.gpus for each in held)
+        if not gpu.emulated
+        and any(gpu.uuid in each.gpus for each in held)
         and (
             gpu in cards
             or (not room.books.is_free(gpu.uuid) and room.books.owners.get(gpu.uuid) not in ahead)

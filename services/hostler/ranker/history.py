@@ -1,5 +1,6 @@
 """What finished jobs say of one that shows no progress."""
 
+import functools
 from collections.abc import Collection
 
 from hostler.ledger.state import Job, State
@@ -39,5 +40,11 @@ def of_a_new_job(needed: Collection[float], trial: float) -> float:
 
     The last term keeps new jobs in the order of what their kind has needed.
     """
-    usual = still_needed(needed, 0.0)
+    usual = _from_the_start(tuple(needed))
     return min(usual, (len(needed) + 1) * trial + usual / 100)
+
+
+@functools.lru_cache(maxsize=1024)
+def _from_the_start(needed: tuple[float, ...]) -> float:
+    """A whole sweep asks the same."""
+    return still_needed(needed, 0.0)

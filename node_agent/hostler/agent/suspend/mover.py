@@ -114,7 +114,7 @@ class Mover:
         if not (by_pid or self._moved) and (used_mib := sum(_held_mib(card, None) or 0 for card in before)):
             # Such as a container that a daemon has started for it. Freezing the job would free nothing.
             raise NotNowError(f"{format_size(used_mib)} of its GPU is used by a process that is not its own")
-        if self._size_mib > most_mib:
+        if self._calls.real and self._size_mib > most_mib:
             size, booked = format_size(self._size_mib), format_size(most_mib)
             raise NotNowError(f"its GPU memory grew to {size}, and {booked} of RAM was booked for it")
         check_ram(sum(self._together(self._moved[process] for process in users)))
