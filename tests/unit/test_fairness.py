@@ -122,6 +122,19 @@ def test_room_is_not_lent_to_a_job_that_there_would_be_no_ram_to_suspend():
     assert world.state_of(hungry) == "pending"
 
 
+def test_lending_ends_when_the_job_in_the_way_has_moved_to_another_node():
+    world = World(node("a", gpus=4), max_wait=300)
+    stubborn = world.start(gpus=1, preempt="never", retries=1)
+    world.submit(gpus=4)
+    world.now += 300
+    world.decide(), world.start(gpus=1, preempt="requeue")
+    world.write(e.NodeJoined(node("b", gpus=1)))
+    world.exit(stubborn, 1)
+    assert world.schedule()[stubborn].node == "b"
+    world.submit(gpus=1, preempt="requeue")
+    assert world.schedule() == {}
+
+
 def test_a_job_that_waits_for_a_minimum_run_can_still_become_overdue():
     world = World(node("a", gpus=2), max_wait=300, min_run=1000)
     world.start(gpus=1)

@@ -36,7 +36,8 @@ def should_stop() -> bool:
     """Whether to save a checkpoint now, and exit. The job is then started again when there is room.
 
     Call it once a step, in every rank: all of them get their first True at the same step. Exit with code
-    75, or a shell that runs `train && publish` would go on to publish.
+    75, or a shell that runs `train && publish` would go on to publish. Under torchrun, wait at a barrier
+    first, or the rank that is saving is killed.
     """
     return _line.should_stop()
 

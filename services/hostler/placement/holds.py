@@ -43,7 +43,9 @@ def open_until(floor: Floor, preemptor: Preemptor, now: float) -> dict[int, floa
     """
     until = {}
     for holder, hold in floor.holds.items():
-        job, ahead = floor.state.jobs[holder], (floor.state.jobs[each] for each in hold.behind)
+        # Not a borrower, nor one that has since started again elsewhere: or the lending might never end.
+        job = floor.state.jobs[holder]
+        ahead = (floor.state.jobs[each] for each in floor.in_the_way(hold) if each in hold.behind)
         if hold.overdue and (lasting := [other for other in ahead if preemptor.has_to_end(job, other)]):
             left_s = max((o.spec.time_limit_s or math.inf) - o.attempts[-1].run_s(now) for o in lasting)
             until[holder] = now if left_s == math.inf else now + left_s
