@@ -1,0 +1,1 @@
+"""Reads the job histories, and the lists of nodes, that people have."""
