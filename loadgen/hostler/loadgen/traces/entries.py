@@ -1,0 +1,134 @@
+"""What each row of a table says of its job, and whether the job can be replayed."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hostler.loadgen.traces import values
+from hostler.loadgen.traces.model import TraceJob
+from hostler.loadgen.traces.table import Table
+from hostler.loadgen.traces.times import Times
+from hostler.proto.text import quoted
+
+NEVER_STARTED = "never started"
+STILL_RUNNING = "still running"
+REPEATED = "repeated"
+NO_SUBMIT = "no submit time"
+
+_WAITING = ("pending", "queued", "waiting", "held", "pd")
+_LIVE = ("running", "suspended", "stopping", "completing", "configuring", "r")
+
+
+class Needs(NamedTuple):
+    """The fields of a TraceJob from `gpus` to `nodes`."""
+
+    gpus: int
+    gpu_share: float
+    gpu_memory_mib: int
+    cpus: int | None
+    memory_mib: int | None
+    nodes: int | None
+
+
+_NOTHING = Needs(0, 0.0, 0, None, None, None)
+
+
+class Entry(NamedTuple):
+    """`job.submit_s` and `end` are on the trace's own clock. With a `cause`, it counts as `jobs` left out."""
+
+    job: TraceJob
+    end: float | None
+    cause: str | None
+    jobs: int = 1
+
+
+def read_needs(table: Table) -> list[Needs | None]:
+    """None where a row does not give its GPUs."""
+    if not any(table.columns(role) for role in ("gpus", "gpus_per_node")):
+        raise table.lacks("the GPUs", "name one gpus")
+    nodes = [int(count) if count else None for count in values.amounts(table, "nodes", whole=True)]
+
+    def totals(sums: Sequence[float | None], each: Sequence[float | None]) -> list[float | None]:
+        rows = zip(sums, each, nodes, strict=True)
+        return [
+            one * (count or 1) if total is None and one is not None else total for total, one, count in rows
+        ]
+
+    columns = zip(
+        totals(values.amounts(table, "gpus"), values.amounts(table, "gpus_per_node")),
+        values.amounts(table, "gpu_milli", 1000),
+        values.sizes(table, "gpu_memory"),
+        totals(values.amounts(table, "cpus"), values.amounts(table, "cpus_per_node")),
+        values.amounts(table, "cpu_milli", 1000 * values.MOST_COUNT),
+        totals(values.sizes(table, "memory"), values.sizes(table, "memory_per_node")),
+        nodes,
+        strict=True,
+    )
+    needs: list[Needs | None] = []
+    for gpus, gpu_milli, gpu_memory_mib, cpus, cpu_milli, memory_mib, count in columns:
+        if gpus is None:
+            needs.append(None)
+            continue
+        if gpus == 1 and gpu_milli:
+            gpus = gpu_milli / 1000
+        cores = values.whole_cores((cpus or None) if cpu_milli is None else cpu_milli / 1000)
+        tenant_mib = 0 if gpus else gpu_memory_mib or 0
+        share = gpus if gpus < 1 else 0.0
+        needs.append(Needs(int(gpus), share, tenant_mib, cores, int(memory_mib or 0) or None, count))
+    return needs
+
+
+def read_entries(table: Table, times: Times, needs: Sequence[Needs | None], *, slurm: bool) -> list[Entry]:
+    has_start, has_end = bool(table.columns("start")), bool(table.columns("end"))
+    runs = values.durations(table, "run", slurm=slurm)
+    if not slurm:
+        _check_unit(table, times, runs)
+    names = zip(values.labels(table, "id"), values.labels(table, "user"), strict=True)
+    states = table.read("state", lambda _: lambda text: re.split(r"\W", text.lower())[0])
+    columns = zip(*times, runs, values.durations(table, "wait"), states, needs, names, strict=True)
+    entries = []
+    for submit, start, end, run, waited, state, need, (job_id, user) in columns:
+        if run is None and start is not None and end is not None:
+            run = round(end - start, 6)
+        cause = None
+        if submit is None:
+            cause = NO_SUBMIT
+        elif not run and (state in _WAITING or (has_start and start is None)):
+            cause = NEVER_STARTED
+        elif end is None and (state in _LIVE or state in _WAITING or (has_end and has_start and not state)):
+            cause = STILL_RUNNING
+        elif run is None:
+            cause = "no run time"
+        elif run < 0:
+            cause = "ended before it started"
+        elif need is None:
+            cause = "no GPU count"
+        if end is None and start is not None and run is not None:
+            end = start + run
+        if cause is None and end is not None and submit is not None and run is not None:
+            waited = max(0.0, round(end - submit - run, 6))
+        if job_id and job_id.endswith(".0") and job_id[:-2].isdecimal():
+            job_id = job_id[:-2]  # as pandas and spreadsheets write whole numbers
+        asked: Needs = _NOTHING if need is None else need
+        job = TraceJob(submit or 0.0, run or 0.0, *asked, job_id, user, None if cause else waited)
+        entries.append(Entry(job, end, cause))
+    return entries
+
+
+def _check_unit(table: Table, times: Times, runs: Sequence[float | None]) -> None:
+    """A duration without a unit that is mostly far from end less start is in another unit, or a limit."""
+    columns = table.columns("run")
+    if not columns or columns[0].scale:
+        return
+    spans = [
+        (row, end - start, run)
+        for row, start, end, run in zip(table.rows, times.start, times.end, runs, strict=True)
+        if start is not None and end is not None and run is not None and end - start > 60
+    ]
+    far = [(row, span) for row, span, run in spans if not span / 4 <= run <= span * 2]
+    if len(far) * 2 > len(spans):
+        (row, span), (place, name, _) = far[0], columns[0]
+        fix = f"put its unit in its name, as in {name}_min or {name}_s, or remove the column"
+        raise table.error(
+            row, f"{name} is {quoted(row.cells[place])}, but start to end is {span:,.0f} s; {fix}"
+        )

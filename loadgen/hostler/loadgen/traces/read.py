@@ -1,0 +1,96 @@
+"""From a file to a Trace."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from itertools import groupby
+from pathlib import Path
+
+from hostler.loadgen.traces import slurm
+from hostler.loadgen.traces.entries import NEVER_STARTED, REPEATED, Entry, read_entries, read_needs
+from hostler.loadgen.traces.formats import HOSTLER, SACCT, open_table
+from hostler.loadgen.traces.model import Trace, TraceJob
+from hostler.loadgen.traces.table import Table
+from hostler.loadgen.traces.times import FIRST_DATE_S, DateOrder, read_times
+from hostler.loadgen.traces.values import label
+from hostler.proto.problems import UserError
+
+_DIGITS = re.compile(r"([0-9]+)")
+_FORMULA_GUARD = re.compile(r"(^|;)'")
+
+
+def read_trace(
+    path: Path, where: Sequence[str] = (), date_order: DateOrder | None = None, keep_unstarted: bool = False
+) -> Trace:
+    """Raises UserError. With `keep_unstarted`, jobs that never started are kept, with a `run_s` of 0."""
+    table = open_table(path)
+    _check_columns(table)
+    if table.format == SACCT:
+        slurm.drop_steps(table)
+    table.keep_where(where)
+    jobs = []
+    left_out: Counter[str] = Counter()
+    for entry in _entries(table, date_order):
+        if entry.cause is None or (keep_unstarted and entry.cause == NEVER_STARTED):
+            jobs.append(entry.job)
+        else:
+            left_out[entry.cause] += entry.jobs
+    causes = dict(sorted(left_out.items(), key=lambda item: (-item[1], item[0])))
+    if not jobs:
+        why = ", ".join(f"{number:,} {cause}" for cause, number in causes.items())
+        raise UserError(f"{path} has no job that ran to its end: {why}" if why else f"{path} has no jobs")
+    first = min(job.submit_s for job in jobs)
+    jobs = [TraceJob(round(job.submit_s - first, 6), *job[1:]) for job in jobs]
+    began = datetime.fromtimestamp(first, UTC) if first >= FIRST_DATE_S else None
+    return Trace(label(path.name), table.format, _in_order(jobs), causes, began)
+
+
+def _check_columns(table: Table) -> None:
+    sacct = table.format == SACCT
+    if not table.columns("submit"):
+        raise table.lacks("the submit time", "add Submit to sacct's --format" if sacct else "name one submit")
+    if not table.columns("run") and not (table.columns("start") and table.columns("end")):
+        fix = "add Elapsed to sacct's --format" if sacct else "name one duration, or two start and end"
+        raise table.lacks("the run time", fix)
+
+
+def _entries(table: Table, date_order: DateOrder | None) -> Iterable[Entry]:
+    sacct = table.format == SACCT
+    needs = slurm.read_needs(table) if sacct else read_needs(table)
+    entries = read_entries(table, read_times(table, date_order), needs, slurm=sacct)
+    if sacct:
+        return slurm.join_records(table, entries)
+    if table.format == HOSTLER and table.separator:
+        entries = [_unguarded(entry) for entry in entries]
+    return _without_repeats(entries) if {"id", "jobid"} & set(table.keys) else entries
+
+
+def _unguarded(entry: Entry) -> Entry:
+    """The export puts an apostrophe before what a spreadsheet would take for a formula."""
+    if "'" not in (user := entry.job.user or ""):
+        return entry
+    return entry._replace(job=entry.job._replace(user=_FORMULA_GUARD.sub(r"\1", user)))
+
+
+def _without_repeats(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Exports that overlap have the same job twice."""
+    seen = set()
+    for entry in entries:
+        yield entry._replace(cause=REPEATED) if entry.job.id and entry in seen else entry
+        seen.add(entry)
+
+
+def _in_order(jobs: Iterable[TraceJob]) -> list[TraceJob]:
+    """Neither the order of the rows nor a job's run time says who is first."""
+    ordered: list[TraceJob] = []
+    for _, group in groupby(sorted(jobs, key=lambda job: job.submit_s), lambda job: job.submit_s):
+        tied = list(group)
+        ordered += sorted(tied, key=_tie_break) if len(tied) > 1 else tied
+    return ordered
+
+
+def _tie_break(job: TraceJob) -> tuple[list[str | int], bytes]:
+    natural = [int(part) if at % 2 else part for at, part in enumerate(_DIGITS.split(job.id or ""))]
+    return natural, hashlib.blake2b(repr(tuple(job)).encode(), digest_size=8).digest()

@@ -1,0 +1,197 @@
+"""What is special to sacct: resources inside one column, steps, arrays, requeues and heterogeneous jobs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from hostler.loadgen.traces import values
+from hostler.loadgen.traces.entries import NEVER_STARTED, NO_SUBMIT, REPEATED, STILL_RUNNING, Entry, Needs
+from hostler.loadgen.traces.table import Table
+from hostler.proto.units import parse_size
+
+# Slurm gives a requeued job a new submit time, at the end of its last run. An id that comes round again
+# does so much later.
+_REQUEUE_GAP_S = 3600
+_REQUEUE_GAP_WITHOUT_END_S = 30 * 86400
+
+_CUT_SHORT = "is cut short; run sacct with --parsable2"
+_GRES = re.compile(r"(?:per_node:|gres[:/])?gpu(?::(?!\d+$)([^:=]+))?(?::no_consume)?(?:[:=](\d{1,7}))?")
+_MEMORY = re.compile(r"([\d.]+)([kmgtp]?)([nc]?)\??")
+_TASKS = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?")
+
+
+class _Tres(NamedTuple):
+    gpus: int = 0
+    cpus: int | None = None
+    memory_mib: int | None = None
+    nodes: int | None = None
+
+
+def parse_gres(text: str) -> tuple[int, str | None]:
+    """The GPUs in such as `gpu:a100:4(S:0-1),shard:8`, and their type if there is only one."""
+    if text.endswith("+") or text.count("(") != text.count(")"):
+        raise ValueError("is cut short; ask Slurm for the whole column")
+    gpus, models = 0, set()
+    for item in re.sub(r"\([^()]*\)", "", text).split(","):
+        if match := _GRES.fullmatch(item.strip().lower()):
+            gpus += int(match[2] or 1)
+            models.add(match[1] and item.strip()[slice(*match.span(1))])
+        elif item.strip().lower().startswith("gpu:"):
+            raise ValueError("does not give a number of GPUs; write it like gpu:4 or gpu:a100:4")
+    return gpus, models.pop() if len(models) == 1 else None
+
+
+def _parse_tres(text: str) -> _Tres:
+    """`gres/gpu` is the sum of the typed `gres/gpu:a100`, where both are tracked."""
+    if text.endswith("+"):
+        raise ValueError(_CUT_SHORT)
+    items = [item.strip().partition("=") for item in text.lower().split(",") if item.strip()]
+    if not all(equals for _, equals, _ in items):
+        raise ValueError("is not a list of resources like cpu=4,gres/gpu=2")
+    found = {key: amount for key, _, amount in items}
+    typed = sum(_count(amount) for key, amount in found.items() if key.startswith("gres/gpu:"))
+    return _Tres(
+        _count(found["gres/gpu"]) if "gres/gpu" in found else typed,
+        _count(found.get("cpu", "0")),
+        _memory(found.get("mem", "0"))[0],
+        _count(found.get("node", "0")),
+    )
+
+
+def _count(text: str) -> int:
+    """Slurm shortens 2048 to 2K."""
+    match = re.fullmatch(r"(\d{1,7}(?:\.\d+)?)(k?)", values.tidy(text).lower())
+    if not match:
+        raise ValueError("does not give a count like 4")
+    return round(float(match[1]) * (1024 if match[2] else 1))
+
+
+def _memory(text: str) -> tuple[int, str]:
+    """MiB, and `n` or `c` if that is for each node or core, as older versions write it."""
+    try:
+        if match := _MEMORY.fullmatch(text.lower()):
+            return parse_size(match[1] + (match[2] or "m")), match[3]
+    except ValueError:
+        pass
+    raise ValueError("does not give memory like 16G or 4000Mc")
+
+
+def drop_steps(table: Table) -> None:
+    """A spreadsheet turns the step 7.0 into 7, but only jobs have a user."""
+    if not (ids := table.columns("id")):
+        raise table.lacks("the job's id", "add JobID to sacct's --format")
+    place = ids[0].place
+    table.rows = [row for row in table.rows if "." not in row.cells[place]]
+    for user in table.columns("user")[:1]:
+        owned = {row.cells[place] for row in table.rows if row.cells[user.place]}
+        table.rows = [row for row in table.rows if row.cells[user.place] or row.cells[place] not in owned]
+
+
+def read_needs(table: Table) -> list[Needs | None]:
+    """What was allocated, and failing that what was asked for."""
+    if not any(table.columns(role) for role in ("tres", "asked_tres", "gres", "asked_gres", "gpus")):
+        raise table.lacks("the GPUs", "add AllocTRES to sacct's --format")
+    columns = zip(
+        table.read("tres", lambda _: _parse_tres),
+        table.read("asked_tres", lambda _: _parse_tres),
+        table.read("gres", lambda _: lambda text: parse_gres(text)[0]),
+        table.read("asked_gres", lambda _: lambda text: parse_gres(text)[0]),
+        *(table.read(role, lambda _: _count) for role in ("gpus", "cpus", "nodes")),
+        table.read("memory", lambda _: _memory),
+        strict=True,
+    )
+    needs: list[Needs | None] = []
+    for given, asked, gres, gres_per_node, gpus, cpus, nodes, memory in columns:
+        tres = given or asked or _Tres()
+        cpus, nodes = tres.cpus or cpus or None, tres.nodes or nodes or None
+        gpus = tres.gpus or gres or (gres_per_node or 0) * (nodes or 1) or gpus or 0
+        mib, per = memory or (0, "")
+        mib = tres.memory_mib or mib * ({"n": nodes, "c": cpus}.get(per) or 1)
+        needs.append(Needs(gpus, 0.0, 0, cpus, mib or None, nodes))
+    return needs
+
+
+def join_records(table: Table, entries: Sequence[Entry]) -> Iterator[Entry]:
+    """One entry for each job, however many records it has."""
+    allocated = [column.place for column in table.columns("tres")[:1] if any(table.spellings([column]))]
+    cluster = table.keys.index("cluster") if "cluster" in table.keys else None
+    by_id: dict[tuple[str, str | None, str | None], list[Entry]] = defaultdict(list)
+    for row, entry in zip(table.rows, entries, strict=True):
+        # A job that is refused, or cancelled while it waits, may have its end as its start.
+        if allocated and not row.cells[allocated[0]] and not entry.job.run_s and entry.cause is None:
+            entry = entry._replace(cause=NEVER_STARTED)
+        if entry.cause == NO_SUBMIT or not entry.job.id or "[" in entry.job.id:
+            yield entry._replace(jobs=_tasks(entry.job.id or "") if entry.cause else 1)
+        else:
+            by_id["" if cluster is None else row.cells[cluster], entry.job.id, entry.job.user].append(entry)
+    parts: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+    for (where, job_id, _), records in by_id.items():
+        for entry in records if len(records) == 1 else _join_runs(records):
+            if job_id and "+" in job_id and entry.cause != REPEATED:
+                parts[where, job_id.partition("+")[0]].append(entry)
+            else:
+                yield entry
+    for (_, job_id), components in parts.items():
+        for together in _chains(components, lambda entry: entry.job.submit_s + _REQUEUE_GAP_S):
+            yield _join_components(job_id, together)
+
+
+def _tasks(job_id: str) -> int:
+    """How many tasks wait in such as `18_[3-9,12%2]`."""
+    ranges = _TASKS.findall(job_id.partition("[")[2].partition("%")[0])
+    return sum(len(range(int(low), int(high or low) + 1, int(step or 1))) for low, high, step in ranges) or 1
+
+
+def _chains(entries: Iterable[Entry], reach: Callable[[Entry], float]) -> list[list[Entry]]:
+    """In order of time, with a new chain for an entry submitted beyond the `reach` of the one before."""
+    chains: list[list[Entry]] = []
+    for entry in sorted(entries, key=lambda entry: (entry.job.submit_s, entry.end or 0, repr(entry))):
+        if chains and entry.job.submit_s <= reach(chains[-1][-1]):
+            chains[-1].append(entry)
+        else:
+            chains.append([entry])
+    return chains
+
+
+def _requeued_by(entry: Entry) -> float:
+    if entry.end is None:
+        return entry.job.submit_s + entry.job.run_s + _REQUEUE_GAP_WITHOUT_END_S
+    return entry.end + _REQUEUE_GAP_S
+
+
+def _join_runs(records: Sequence[Entry]) -> Iterator[Entry]:
+    # Exports that overlap have a record twice, and the earlier one may show it unfinished.
+    ended = {entry.job.submit_s for entry in records if entry.cause is None}
+    distinct = [entry for entry in set(records) if entry.cause is None or entry.job.submit_s not in ended]
+    if len(distinct) < len(records):
+        yield records[0]._replace(cause=REPEATED, jobs=len(records) - len(distinct))
+    for runs in _chains(distinct, _requeued_by):
+        ran = [entry for entry in runs if entry.cause is None]
+        if not ran:
+            yield runs[-1]
+        elif runs[-1].cause == STILL_RUNNING or (runs[-1].cause == NEVER_STARTED and runs[-1].end is None):
+            yield runs[-1]._replace(cause=STILL_RUNNING)
+        else:
+            yield _timed(ran[-1], runs[0].job.submit_s, sum(entry.job.run_s for entry in ran), ran[-1].end)
+
+
+def _join_components(job_id: str, parts: Sequence[Entry]) -> Entry:
+    """The components of a heterogeneous job run side by side."""
+    jobs = [part.job for part in parts]
+    whole = jobs[0]._replace(
+        id=job_id,
+        gpus=sum(job.gpus for job in jobs),
+        cpus=sum(job.cpus or 0 for job in jobs) or None,
+        memory_mib=sum(job.memory_mib or 0 for job in jobs) or None,
+        nodes=sum(job.nodes or 0 for job in jobs) or None,
+    )
+    if cause := next((part.cause for part in parts if part.cause), None):
+        return Entry(whole, None, cause)
+    end = max((part.end for part in parts if part.end is not None), default=None)
+    return _timed(Entry(whole, end, None), whole.submit_s, max(job.run_s for job in jobs), end)
+
+
+def _timed(entry: Entry, submit_s: float, run_s: float, end: float | None) -> Entry:
+    waited_s = None if end is None else max(0.0, end - submit_s - run_s)
+    return entry._replace(job=entry.job._replace(submit_s=submit_s, run_s=run_s, waited_s=waited_s))

@@ -1,0 +1,140 @@
+"""Rows of text under named columns, whatever file they came from."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from hostler.loadgen.traces.columns import Vocabulary, key_of
+from hostler.proto.problems import UserError
+from hostler.proto.text import listed, quoted
+
+T = TypeVar("T")
+
+_BLANKS = frozenset(["", "-", "n/a", "#n/a", "na", "nan", "nat", "none", "null", "(null)", "unknown", "\\n"])
+
+
+class Row(NamedTuple):
+    line: int
+    cells: Sequence[str]
+
+
+class Column(NamedTuple):
+    place: int
+    name: str
+    scale: float | None
+
+
+def is_blank(text: str) -> bool:
+    return text.lower() in _BLANKS
+
+
+@dataclass
+class Table:
+    """`rows` are those still wanted. How numbers and dates are spelled is judged from `all_rows`.
+
+    JSON has no `separator`.
+    """
+
+    name: str
+    format: str
+    header: Sequence[str]
+    rows: Sequence[Row]
+    vocabulary: Vocabulary
+    separator: str = ","
+
+    def __post_init__(self) -> None:
+        self.all_rows = self.rows
+        self.keys = [key_of(name) for name in self.header]
+        self._meanings = [self.vocabulary.meaning(name) for name in self.header]
+
+    def error(self, row: Row, problem: str) -> UserError:
+        return UserError(f"{self.name}, line {row.line}: {problem}")
+
+    def lacks(self, what: str, fix: str) -> UserError:
+        return UserError(f"{self.name} has no column for {what}; {fix}. It has {self._names()}")
+
+    def _names(self) -> str:
+        return listed("column", [quoted(name, 30) for name in self.header if name], 30)
+
+    def columns(self, role: str) -> list[Column]:
+        """Those with the best claim to the role."""
+        found = [(place, m) for place, m in enumerate(self._meanings) if m and m.role == role]
+        best = min((meaning.rank for _, meaning in found), default=0)
+        return [Column(place, self.header[place], m.scale) for place, m in found if m.rank == best]
+
+    def spellings(self, columns: Iterable[Column]) -> set[str]:
+        return {row.cells[column.place] for column in columns for row in self.all_rows}
+
+    def read(self, role: str, parser: Callable[[Column], Callable[[str], T]]) -> list[T | None]:
+        """A value or None for each row. Where several columns have the role, they must agree."""
+        parsed: list[tuple[Column, list[T | None]]] = []
+        failures = []
+        columns = self.columns(role)
+        for column in columns:
+            try:
+                parsed.append((column, self._parse(column, parser(column))))
+            except UserError as error:
+                # Beside `num_gpus`, a `gpu` of A100 is something else.
+                if any(text[:1].isdigit() for text in self.spellings([column])):
+                    raise
+                failures.append(error)
+        if failures and not parsed:
+            raise failures[0]
+        if not parsed:
+            return [None] * len(self.rows)
+        first, values = parsed[0]
+        for other, others in parsed[1:]:
+            for at, (one, two) in enumerate(zip(values, others, strict=True)):
+                if one is None:
+                    values[at] = two
+                elif two is not None and not _agree(one, two):
+                    row = self.rows[at]
+                    both = [f"{c.name} is {quoted(row.cells[c.place])}" for c in (first, other)]
+                    fix = "either could be meant, so remove or rename one of these columns"
+                    raise self.error(row, f"{' and '.join(both)}; {fix}")
+        return values
+
+    def _parse(self, column: Column, parse: Callable[[str], T]) -> list[T | None]:
+        texts = [row.cells[column.place] for row in self.rows]
+        values: dict[str, T | None] = dict.fromkeys(texts)
+        for text in values:
+            try:
+                values[text] = None if is_blank(text) else parse(text)
+            except ValueError as error:
+                problem = f"{column.name} is {quoted(text)}, which {error}"
+                raise self.error(self.rows[texts.index(text)], problem) from None
+        return [values[text] for text in texts]
+
+    def keep_where(self, conditions: Sequence[str]) -> None:
+        """Each condition is COLUMN=VALUE[,VALUE]."""
+        for condition in conditions:
+            name, equals, values = condition.partition("=")
+            if not equals or not key_of(name):
+                raise UserError(f"--where {quoted(condition)} is not COLUMN=VALUE; write it like user=ann,bo")
+            if key_of(name) not in self.keys:
+                raise UserError(f"--where: {self.name} has no column {quoted(name)}, but {self._names()}")
+            place = self.keys.index(key_of(name))
+            present = {row.cells[place] for row in self.all_rows}
+            wanted: set[str] = set()
+            for value in [values] if values in present else map(str.strip, values.split(",")):
+                if not (found := _matches(value, present)):
+                    there = listed("value", [quoted(text, 30) for text in sorted(present)], 20)
+                    raise UserError(f"--where: no {name} in {self.name} is {quoted(value)}; it has {there}")
+                wanted |= found
+            self.rows = [row for row in self.rows if row.cells[place] in wanted]
+        if conditions and not self.rows:
+            raise UserError(f"--where: no row of {self.name} meets all of {', '.join(conditions)}")
+
+
+def _matches(value: str, present: set[str]) -> set[str]:
+    """Letter case counts only where it tells values apart. Slurm's `CANCELLED by 0` is `CANCELLED`."""
+    plain = {text: text.partition(" by ")[0] if text[-1:].isdigit() else text for text in present}
+    exact = {text for text in present if value in (text, plain[text])}
+    return exact or {text for text in present if value.lower() in (text.lower(), plain[text].lower())}
+
+
+def _agree(one: object, two: object) -> bool:
+    if isinstance(one, float) and isinstance(two, float):
+        return math.isclose(one, two, rel_tol=1e-12, abs_tol=1e-3)
+    return one == two
