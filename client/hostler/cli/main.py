@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hostler.cli import cluster, doctor, jobs, loadgen, submit
+from hostler.cli import cluster, doctor, history, jobs, loadgen, submit
 from hostler.cli.terminal import say
 from hostler.client import HostlerError
 from hostler.proto.problems import UserError
@@ -46,6 +46,7 @@ app.command(cls=submit.JobCommand)(submit.submit)
 app.command(cls=submit.JobCommand)(submit.run)
 for _command in (jobs.jobs, jobs.show, jobs.logs, jobs.wait, jobs.cancel, jobs.nodes):
     app.command()(_command)
+app.command()(history.history)
 app.command()(doctor.doctor)
 app.command()(cluster.agent)
 app.command()(cluster.service)
