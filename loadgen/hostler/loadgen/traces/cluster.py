@@ -129,8 +129,8 @@ def _groups_in(table: Table) -> Iterator[tuple[int, Machine]]:
         cards = in_gres if gpus is None else int(gpus)
         machine = Machine(cards, cpus, memory_mib or None, model or gres_model, gpu_memory_mib or None)
         if name and (count is None or sinfo):
-            if name in seen and seen[name] != machine:
-                raise table.error(row, f"{quoted(name)} is listed above with other resources; remove one")
+            if name in seen and (seen[name] != machine or not sinfo):
+                raise table.error(row, f"{quoted(name)} is listed twice; remove or rename one")
             if name in seen:  # sinfo lists a node once for each of its partitions
                 continue
             seen[name] = machine

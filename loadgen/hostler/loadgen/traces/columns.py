@@ -52,7 +52,7 @@ class Vocabulary:
         }
 
     def meaning(self, name: str) -> Meaning | None:
-        if len(name) > 64:
+        if len(name) > 64 or name[:1].isdigit():
             return None
         key = key_of(name)
         if found := self._meanings.get(key):

@@ -14,7 +14,7 @@ from hostler.proto.text import count, quoted
 
 HEAD_LINES = 200
 
-_RULE = re.compile(r"[-=+|:\s]*$|```|~~~|\(\d+ rows?\)$")
+_RULE = re.compile(r"[-=+|:,;\s]*$|```|~~~|\(\d+ rows?\)$")
 _TOTAL = re.compile(r"(grand |sub)?totals?\b[^\w]*(\d+ \w+\W*)?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 _WORD = re.compile(r"\S+(?: \d\d?:\d\d\S*(?: [AP]M\b)?(?: UTC\b| [-+]\d{4}\b)?(?= |$))?")
 _GAP = re.compile(r"\s{2,}|\t")
@@ -37,9 +37,9 @@ def read_delimited(name: str, lines: Sequence[str], vocabulary: Vocabulary) -> T
     at, separator = found
     header = _split(lines[at], separator)
     keys = [key_of(cell) for cell in header]
-    read_up_to = max(place for place, cell in enumerate(header) if vocabulary.meaning(cell)) + 1
-    titles = {line.strip() for line in lines[:at]}
-    rows: list[Row] = []
+    known = [place for place, cell in enumerate(header) if vocabulary.meaning(cell)]
+    rows = _rows_above(lines[:at], separator, known, len(header))
+    titles = {line.strip() for line in lines[:at]} - {lines[row.line - 1].strip() for row in rows}
     ragged: list[int] = []
     for number, cells in _rows(name, lines, at, separator, len(header)):
         line = lines[number - 1].strip()
@@ -63,12 +63,19 @@ def read_delimited(name: str, lines: Sequence[str], vocabulary: Vocabulary) -> T
             break
         number, old = rows[place]
         cells = rejoin(keys, old, separator, model)
-        if len(cells) < read_up_to or any(cells[len(header) :]):
+        if len(cells) <= known[-1] or any(cells[len(header) :]):
             raise UserError(_ragged(name, number, lines[number - 1], len(old), len(header), separator))
         rows[place] = Row(number, (cells + [""] * len(header))[: len(header)])
     if rows and _are_units(rows[0].cells):
         header = [_with_unit(*pair, vocabulary) for pair in zip(header, rows.pop(0).cells, strict=True)]
     return Table(name, "CSV", header, rows, vocabulary, separator)
+
+
+def _rows_above(lines: Sequence[str], separator: str, known: Sequence[int], width: int) -> list[Row]:
+    """`sort` moves the header in among the rows."""
+    split = (Row(n, _split(line, separator)) for n, line in enumerate(lines, 1) if not line.startswith("#"))
+    whole = (row for row in split if len(row.cells) == width)
+    return [row for row in whole if sum(row.cells[place][:1].isdigit() for place in known) > 1]
 
 
 def _ragged(name: str, number: int, line: str, cells: int, columns: int, separator: str) -> str:
@@ -146,7 +153,8 @@ def _are_units(cells: Sequence[str]) -> bool:
     keys = [key_of(cell) for cell in cells]
     if any(character.isdigit() for key in keys for character in key):
         return False
-    return any(key in SECONDS_PER or key in MIB_PER for key in keys)
+    bracketed = all(cell[0] + cell[-1] in ("()", "[]") for cell in cells if cell)
+    return bracketed or any(key in SECONDS_PER or key in MIB_PER for key in keys)
 
 
 def _with_unit(name: str, unit: str, vocabulary: Vocabulary) -> str:

@@ -10,7 +10,7 @@ from hostler.loadgen.traces.delimited import HEAD_LINES, lines_of, read_delimite
 from hostler.loadgen.traces.records import Record, json_start, read_records, table_of
 from hostler.loadgen.traces.source import check_size, load_text
 from hostler.loadgen.traces.table import Row, Table, is_blank
-from hostler.loadgen.traces.times import parse_date
+from hostler.loadgen.traces.times import DateOrder, parse_date
 from hostler.proto.problems import UserError
 from hostler.proto.text import count, quoted
 
@@ -43,10 +43,10 @@ _SWF_GAP = re.compile(r"[\s,;|]+")
 _SWF_NUMBER = re.compile(r"-?\d{1,15}(?:\.\d*)?")
 
 
-def open_table(path: Path) -> Table:
+def open_table(path: Path, date_order: DateOrder | None) -> Table:
     name, text = str(path), load_text(path)
     if (start := json_start(text)) is not None:
-        table = _from_json(name, text, start)
+        table = _from_json(name, text, start, date_order)
     else:
         lines = lines_of(name, text)
         found = _from_swf(name, lines) or read_delimited(name, lines, JOBS)
@@ -61,13 +61,13 @@ def open_table(path: Path) -> Table:
     return table
 
 
-def _from_json(name: str, text: str, start: int) -> Table:
+def _from_json(name: str, text: str, start: int, order: DateOrder | None) -> Table:
     records = read_records(name, text, start)
     first = next(records, None)
     if first is None:
         raise UserError(f"{name} has no jobs")
     if {"attempts", "submitted_time"} <= set(first[1]):
-        return table_of(name, "Philly", chain([first], records), JOBS, _philly_job)
+        return table_of(name, "Philly", chain([first], records), JOBS, lambda job: _philly_job(job, order))
     if {"attempts", "submitted_at", "run_s", "preemptions"} <= set(first[1]):
         return table_of(name, HOSTLER, chain([first], records), JOBS, _hostler_job)
     return table_of(name, "JSON", chain([first], records), JOBS)
@@ -78,10 +78,10 @@ def _hostler_job(job: Record) -> Record:
     return {per_node.get(key, key): value for key, value in job.items() if (key, value) != ("cpus", "auto")}
 
 
-def _philly_job(job: Record) -> Record:
+def _philly_job(job: Record, order: DateOrder | None) -> Record:
     """An attempt that lacks a time is a fault in the log, unless it is the last and has yet to end."""
     attempts = job["attempts"] or []
-    spans = [(_philly_time(attempt, "start_time"), _philly_time(attempt, "end_time")) for attempt in attempts]
+    spans = [[_philly_time(each, key, order) for key in ("start_time", "end_time")] for each in attempts]
     whole = [(start, end) for start, end in spans if start and end and start <= end]
     details = (attempt["detail"] for attempt in reversed(attempts) if attempt.get("detail"))
     machines: list[Record] = next(details, [])
@@ -89,16 +89,16 @@ def _philly_job(job: Record) -> Record:
     return job | {
         "state": "running" if running else job.get("status") if attempts else "pending",
         "run_s": sum(end - start for start, end in whole) if whole else None,
-        "end_time": attempts[spans.index(whole[-1])]["end_time"] if whole and not running else None,
+        "end_time": attempts[spans.index([*whole[-1]])]["end_time"] if whole and not running else None,
         "gpus": sum(len(machine["gpus"]) for machine in machines),
         "nodes": len(machines) or None,
     }
 
 
-def _philly_time(attempt: Record, key: str) -> float | None:
+def _philly_time(attempt: Record, key: str, order: DateOrder | None) -> float | None:
     text = attempt.get(key) or ""
     try:
-        return None if is_blank(text) else parse_date(text, None)[0]
+        return None if is_blank(text) else parse_date(text, order)[0]
     except ValueError as error:
         raise ValueError(f"{key} is {quoted(text)}, which {error}") from None
 

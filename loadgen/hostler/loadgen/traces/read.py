@@ -25,7 +25,7 @@ def read_trace(
     path: Path, where: Sequence[str] = (), date_order: DateOrder | None = None, keep_unstarted: bool = False
 ) -> Trace:
     """Raises UserError. With `keep_unstarted`, jobs that never started are kept, with a `run_s` of 0."""
-    table = open_table(path)
+    table = open_table(path, date_order)
     _check_columns(table)
     if table.format == SACCT:
         slurm.drop_steps(table)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hostler.loadgen.traces import values
 from hostler.loadgen.traces.entries import NEVER_STARTED, NO_SUBMIT, REPEATED, STILL_RUNNING, Entry, Needs
 from hostler.loadgen.traces.table import Table
+from hostler.proto.text import quoted
 from hostler.proto.units import parse_size
 
 # Slurm gives a requeued job a new submit time, at the end of its last run. An id that comes round again
@@ -83,6 +84,8 @@ def drop_steps(table: Table) -> None:
         raise table.lacks("the job's id", "add JobID to sacct's --format")
     place = ids[0].place
     table.rows = [row for row in table.rows if "." not in row.cells[place]]
+    if cut := next((row for row in table.rows if row.cells[place].endswith("+")), None):
+        raise table.error(cut, f"{ids[0].name} {quoted(cut.cells[place])} {_CUT_SHORT}")
     for user in table.columns("user")[:1]:
         owned = {row.cells[place] for row in table.rows if row.cells[user.place]}
         table.rows = [row for row in table.rows if row.cells[user.place] or row.cells[place] not in owned]

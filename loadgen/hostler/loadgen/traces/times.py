@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from hostler.loadgen.traces.table import Column, Table
 from hostler.loadgen.traces.values import number_parser, tidy
 from hostler.proto.text import quoted
+from hostler.proto.units import MAX_DURATION_S, format_duration
 
 DateOrder = Literal["dmy", "mdy"]
 
@@ -43,10 +44,10 @@ def read_times(table: Table, order: DateOrder | None) -> Times:
     """All three columns are on one clock: that of the first value read."""
     spellings = table.spellings(column for role in Times._fields for column in table.columns(role))
     order = order or _order_shown(spellings)
-    first: list[tuple[str, str]] = []
+    first: list[tuple[str, str, float]] = []
 
     def parser(column: Column) -> Callable[[str], float | None]:
-        number = number_parser(table, column)
+        number = number_parser(table, column, seconds=True)
         serial = _could_be_serial(table, column, number)
 
         def parse(text: str) -> float | None:
@@ -56,16 +57,18 @@ def read_times(table: Table, order: DateOrder | None) -> Times:
             else:
                 seconds, zoned = parse_date(text, order)
                 kind = "a date with a zone" if zoned else "a date without a zone"
-                if seconds < FIRST_DATE_S:
-                    seconds = 0
             if not first:
-                first.append((kind, text))
-            if kind != first[0][0] and "date" in first[0][0] and seconds == 0:
-                return None  # how databases say "never"
-            if kind != first[0][0] and {kind, first[0][0]} != {"a date", "a date with a zone"}:
-                unlike = f"{quoted(first[0][1])} is {first[0][0]}"
+                first.append((kind, text, seconds))
+            first_kind, first_text, first_s = first[0]
+            if first_s >= FIRST_DATE_S and (seconds == 0 or ("zone" in kind and seconds < 86400)):
+                return None  # 0 and 1970-01-01 are how databases say "never"
+            if kind != first_kind and {kind, first_kind} != {"a date", "a date with a zone"}:
+                unlike = f"{quoted(first_text)} is {first_kind}"
                 raise ValueError(f"is {kind}, while {unlike}; write all times in one way")
-            return None if "zone" in kind and seconds == 0 else seconds
+            if abs(seconds - first_s) > MAX_DURATION_S:
+                apart = f"{format_duration(MAX_DURATION_S)} from {quoted(first_text)}"
+                raise ValueError(f"is over {apart}; correct the one that is wrong")
+            return seconds
 
         return parse
 

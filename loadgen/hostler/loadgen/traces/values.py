@@ -46,8 +46,14 @@ def labels(table: Table, role: str) -> list[str | None]:
     return [text or None for text in table.read(role, lambda _: label)]
 
 
-def number_parser(table: Table, column: Column, example: str = "12 or 0.5") -> Callable[[str], float]:
-    """For numbers from zero up. Whether 1,234 is over a thousand is judged from the other values."""
+def number_parser(
+    table: Table, column: Column, example: str = "12 or 0.5", *, seconds: bool = False
+) -> Callable[[str], float]:
+    """For numbers from zero up. Whether 1,234 is over a thousand is judged from the other values.
+
+    Where those do not tell, 1.234 is taken for a decimal only in `seconds`, which often have three places.
+    """
+    doubt = table.separator == ";" or not seconds
 
     @cache
     def mark() -> str | None:
@@ -64,7 +70,7 @@ def number_parser(table: Table, column: Column, example: str = "12 or 0.5") -> C
     def parse(text: str) -> float:
         text = tidy(text)
         if not text.isdecimal():
-            text = _without_marks(text, mark, table.separator)
+            text = _without_marks(text, mark, table.separator, doubt)
             if not _PLAIN.fullmatch(text):
                 raise ValueError(f"is not a number; write it like {example}")
         if (value := float(text)) < 0:
@@ -76,14 +82,14 @@ def number_parser(table: Table, column: Column, example: str = "12 or 0.5") -> C
     return parse
 
 
-def _without_marks(text: str, mark: Callable[[], str | None], separator: str) -> str:
+def _without_marks(text: str, mark: Callable[[], str | None], separator: str, doubt: bool) -> str:
     if _SPACED.fullmatch(text):
         return re.sub(r"[ '\u2019]", "", text).replace(",", ".")
     fitting = [each for each, pattern in _WITH_MARK.items() if pattern.fullmatch(text)]
     if len(fitting) == 2 and _EITHER.fullmatch(text):
         # Only files from where the comma is the decimal mark have points between thousands.
         chosen = "." if "." in text and separator in ("", ",") else mark()
-        if chosen is None and ("," in text or separator == ";"):
+        if chosen is None and ("," in text or doubt):
             whole, decimal = re.sub("[.,]", "", text), text.replace(",", ".")
             raise ValueError(f"has either thousands or decimals; write {whole} or {decimal}0")
         fitting = [chosen or "."]
@@ -121,7 +127,7 @@ def durations(table: Table, role: str, *, slurm: bool = False) -> list[float | N
     """Seconds. Only from Slurm is 12:30 known to be minutes and seconds."""
 
     def parser(column: Column) -> Callable[[str], float]:
-        number = number_parser(table, column, "90, 01:30:00, 1-12:00:00 or 2h30m")
+        number = number_parser(table, column, "90, 01:30:00, 1-12:00:00 or 2h30m", seconds=True)
 
         def parse(text: str) -> float:
             seconds = None if text.isdecimal() else _spelled_duration(tidy(text).lower(), slurm)

@@ -1,0 +1,46 @@
+"""The published traces, which are kept beside the checkout and not in it."""
+
+import pytest
+
+from hostler.loadgen.traces.cluster import read_cluster
+from hostler.loadgen.traces.read import read_trace
+from tests.support.cluster import REPO
+
+
+def shared(name):
+    if not (path := REPO.parent / "shared/traces" / name).exists():
+        pytest.skip(f"{name} is not in ../shared/traces")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "jobs", "left_out", "gpu_s"),
+    [
+        ("itp-01.csv", "ITP", 1595, {}, 81864453),
+        ("philly-0e4a51.csv", "Philly", 1435, {}, 279202703),
+        ("venus-2020-09.csv", "Helios", 23859, {}, 2167138881),
+        ("alibaba-2023-pods.csv", "Alibaba 2023", 7255, {"never started": 897}, 159815474),
+        ("hpc2n-sample.swf", "SWF", 371, {"no run time": 6}, 0),
+        ("sacct-sample.txt", "Slurm sacct", 23, {"never started": 6}, 60),
+    ],
+)
+def test_every_row_is_a_job_or_is_counted(name, format, jobs, left_out, gpu_s):
+    trace = read_trace(shared(name))
+    assert (trace.format, len(trace.jobs), trace.left_out) == (format, jobs, left_out)
+    assert sum(job.gpus * job.run_s for job in trace.jobs) == gpu_s
+
+
+def test_where_picks_one_virtual_cluster():
+    assert len(read_trace(shared("venus-2020-09.csv"), where=["vc=vcWoR"]).jobs) == 2826
+
+
+def test_alibabas_pods_and_nodes_are_all_there_to_pack():
+    assert len(read_trace(shared("alibaba-2023-pods.csv"), keep_unstarted=True).jobs) == 8152
+    machines = read_cluster(str(shared("alibaba-2023-nodes.csv")))
+    assert (len(machines), sum(machine.gpus for machine in machines)) == (1213, 6212)
+
+
+def test_slurms_own_records_of_a_requeue_and_of_a_bar_in_a_name():
+    jobs = {job.id: job for job in read_trace(shared("sacct-sample.txt")).jobs}
+    assert (jobs["29"].gpus, jobs["29"].run_s, jobs["29"].waited_s) == (8, 5, 171)
+    assert jobs["34"].user == "root"
