@@ -1,5 +1,6 @@
 """Sizes and durations, as people write them."""
 
+import functools
 import re
 from fractions import Fraction
 from math import ceil
@@ -82,6 +83,7 @@ def format_size(mib: int) -> str:
     return f"{mib}MiB"
 
 
+@functools.lru_cache(maxsize=256)
 def format_duration(seconds: float) -> str:
     """The two largest units, such as `2h30m`."""
     if seconds < 10:

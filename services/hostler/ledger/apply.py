@@ -66,8 +66,10 @@ def _submit(state: State, event: e.Submitted) -> Outcome:
     spec = event.spec
     shapes = tuple(role.shape for role in spec.roles for _ in range(role.count))
     queue = Queue(Account(spec.user, spec.team), shapes)
-    job = state.jobs[state.last_job] = Job(state.last_job, spec, state.now, state.now, queue, Size.of(shapes))
+    size = Size.of(shapes)
+    job = state.jobs[state.last_job] = Job(state.last_job, spec, state.now, state.now, queue, size, size.weight)
     state.waiting.setdefault(job.queue, {})[job.id] = job
+    state.accounts[queue.account] += 1
     if event.key is not None:
         state.keys[caller, event.key] = (job.id, event.digest)
     whose = "" if caller == spec.user else f" for {spec.user}"

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from hostler.ledger.forecast import outlook
 from hostler.ledger.moves import between, finish, move, run
 from hostler.ledger.state import Attempt, Job, Line, MemberState, State
 from hostler.proto import events as e
@@ -37,8 +38,12 @@ def start(state: State, record_id: str, event: e.Started) -> None:
         node.members[key] = member
         node.books.add(job.id, booking)
         node.changed_seq = state.seq
-    if not job.attempts:
+    if job.attempts:
+        job.earlier = outlook(job, job.attempts[-1].progress, state.now)
+    else:
         state.advanced[job.queue] = state.now
+    if job.queue.members[0].gpu_memory_mib:
+        job.weight = sum(member.gpu_share for member in attempt.members)
     job.attempts.append(attempt)
     run(state, job, event.turn_s)
     places = "; ".join(map(describe, attempt.members))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hostler.ledger.state import Job
+from hostler.ledger.state import Job, Outlook
 from hostler.proto.job import Progress
 from hostler.proto.messages import Report
 
@@ -31,16 +31,20 @@ def newest_progress(job: Job, report_of: Callable[[str], Report | None]) -> Prog
     return attempt.progress
 
 
+def outlook(job: Job, newest: Progress | None, now: float) -> Outlook:
+    """An attempt that has shown no rate yet goes by the one before."""
+    if newest is None or not job.attempts:
+        return job.earlier
+    run_s, per_s, overrun_s = job.attempts[-1].run_s(now), newest.per_s or job.earlier.per_s, job.earlier.overrun_s
+    if newest.due_s is not None and run_s > newest.due_s:
+        overrun_s += run_s - newest.due_s
+    epoch_s = 1 / (newest.epochs * per_s) if per_s else 0.0
+    return Outlook(per_s, 1 - newest.fraction, overrun_s, run_s - newest.at_s, epoch_s)
+
+
 def forecast(job: Job, newest: Progress | None, now: float) -> Forecast | None:
-    """None until a rate is known. An attempt that has shown none yet goes by the one before."""
-    per_s, left, overrun_s, since_s, epoch_s = None, 1.0, 0.0, 0.0, 0.0
-    for attempt in job.attempts:
-        if progress := newest if attempt is job.attempts[-1] else attempt.progress:
-            run_s = attempt.run_s(now)
-            per_s, left, since_s = progress.per_s or per_s, 1 - progress.fraction, run_s - progress.at_s
-            epoch_s = 1 / (progress.epochs * per_s) if per_s else 0.0
-            if progress.due_s is not None:
-                overrun_s += max(0.0, run_s - progress.due_s)
+    """None until a rate is known."""
+    per_s, left, overrun_s, since_s, epoch_s = outlook(job, newest, now)
     if per_s is None:
         return None
     # Between two lines of output the job is taken to go on, but not beyond the next line.

@@ -24,10 +24,11 @@ def move(state: State, job: Job, to: JobState) -> None:
         del state.placed[job.id]
         state.served[job.queue.account] = state.now
     state.suspended.pop(job.id, None)
+    state.returned.pop(job.id, None)
     state.holds.pop(job.id, None)
     job.state = to
     if to == JobState.PENDING:
-        state.waiting.setdefault(job.queue, {})[job.id] = job
+        state.waiting.setdefault(job.queue, {})[job.id] = state.returned[job.id] = job
     elif not to.finished:
         state.placed[job.id] = job
     if to == JobState.SUSPENDED:
@@ -41,12 +42,15 @@ def run(state: State, job: Job, turn_s: float | None) -> None:
     move(state, job, JobState.RUNNING)
     job.attempts[-1].since, job.attempts[-1].turn_s = state.now, turn_s
     if turn_s is not None:
-        state.turns[job.queue] = Turn(state.now, job.weight * turn_s)
+        state.turns[job.queue] = Turn(state.now, job.weight * turn_s, bool(job.size.gpus))
 
 
 def finish(state: State, job: Job, to: JobState, reason: str, at: float) -> None:
     move(state, job, to)
     job.finished_at = at
+    state.accounts[job.queue.account] -= 1
+    if not state.accounts[job.queue.account]:
+        del state.accounts[job.queue.account]
     job.story.append(Line(at, to.value, reason))
     if service := job.service(at):
         for user in (job.spec.user, None):

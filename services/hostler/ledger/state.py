@@ -1,6 +1,6 @@
 """All that is lastingly true of the cluster. Only `apply` changes it."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -46,6 +46,10 @@ class Size(NamedTuple):
     def of(cls, members: Sequence[Shape]) -> "Size":
         gpus = sum(shape.gpus or bool(shape.gpu_memory_mib) for shape in members)
         return cls(gpus, 0 if gpus else sum(shape.least_cpus for shape in members))
+
+    @property
+    def weight(self) -> float:
+        return self.gpus or self.cpus / CORES_AS_A_GPU
 
 
 @dataclass(slots=True)
@@ -106,7 +110,8 @@ class MemberState:
         if self.launched_at is None:
             return 0.0
         until = self.frozen_at if self.frozen_at is not None else self.exit.at if self.exit else now
-        return max(0.0, until - self.launched_at - self.frozen_s)
+        run_s = until - self.launched_at - self.frozen_s
+        return run_s if run_s > 0 else 0.0
 
 
 @dataclass(slots=True)
@@ -133,10 +138,11 @@ class Attempt:
     finished_at: float | None = None
 
     def run_s(self, now: float) -> float:
-        return max(member.run_s(now) for member in self.members)
+        members = self.members
+        return members[0].run_s(now) if len(members) == 1 else max([member.run_s(now) for member in members])
 
     def gpu_s(self, now: float) -> float:
-        return sum(member.gpu_share * member.run_s(now) for member in self.members)
+        return sum([member.gpu_share * member.run_s(now) for member in self.members])
 
 
 class Line(NamedTuple):
@@ -145,9 +151,23 @@ class Line(NamedTuple):
     message: str
 
 
+class Outlook(NamedTuple):
+    """What a job's progress has said so far: its rate, the share `left`, and how long ago it last spoke."""
+
+    per_s: float | None = None
+    left: float = 1.0
+    overrun_s: float = 0.0
+    since_s: float = 0.0
+    epoch_s: float = 0.0
+
+
 @dataclass(slots=True)
 class Job:
-    """`waiting_since` is when it was submitted, or last lost its room. `past_*` sum its ended attempts."""
+    """`waiting_since` is when it was submitted, or last lost its room. `past_*` sum its ended attempts.
+
+    `weight` is the service that it gets in a second, in GPUs. A share is taken for a card until it has run.
+    `earlier` is what all its attempts but the last have said.
+    """
 
     id: int
     spec: JobSpec
@@ -155,6 +175,7 @@ class Job:
     waiting_since: float
     queue: Queue
     size: Size
+    weight: float
     state: JobState = JobState.PENDING
     attempts: list[Attempt] = field(default_factory=list)
     retries_used: int = 0
@@ -162,6 +183,7 @@ class Job:
     preemptions: int = 0
     past_run_s: float = 0.0
     past_gpu_s: float = 0.0
+    earlier: Outlook = field(default_factory=Outlook)
     cancelled_by: str | None = None
     finished_at: float | None = None
     story: list[Line] = field(default_factory=list)
@@ -169,15 +191,6 @@ class Job:
     @property
     def live_attempt(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts and self.attempts[-1].finished_at is None else None
-
-    @property
-    def weight(self) -> float:
-        """The service that it gets in a second, in GPUs. A share is taken for a card until it has run."""
-        gpus, cpus = self.size
-        if cpus:
-            return cpus / CORES_AS_A_GPU
-        shares = self.attempts and self.queue.members[0].gpu_memory_mib
-        return sum(member.gpu_share for member in self.attempts[-1].members) if shares else gpus
 
     def attained_gpu_s(self, now: float) -> float:
         """Over all attempts. A tenant counts for its share of the card's memory."""
@@ -187,7 +200,9 @@ class Job:
         return self.attained_gpu_s(now) if self.size.gpus else self.weight * self.run_s(now)
 
     def run_s(self, now: float) -> float:
-        return self.past_run_s + (live.run_s(now) if (live := self.live_attempt) else 0.0)
+        if self.attempts and (last := self.attempts[-1]).finished_at is None:
+            return self.past_run_s + last.run_s(now)
+        return self.past_run_s
 
 
 class Turn(NamedTuple):
@@ -195,6 +210,7 @@ class Turn(NamedTuple):
 
     at: float
     service: float
+    on_gpus: bool
 
 
 class Hold(NamedTuple):
@@ -221,10 +237,10 @@ class Node:
 
 @dataclass(slots=True)
 class State:
-    """`placed` are the jobs with a live attempt, the `suspended` among them.
+    """`placed` are the jobs with a live attempt, the `suspended` among them. The `returned` wait for another.
 
     `needed` is the service that finished jobs had, by size and user, with None for all users. For
-    fairness, `served` is when each account last gave up room, `advanced` when a job of each queue last had
+    fairness, `accounts` counts unfinished jobs, `served` is when each account last gave up room, `advanced` when a job of each queue last had
     its first start, and `turns` when one that was overdue last got its turn.
     """
 
@@ -241,8 +257,10 @@ class State:
     waiting: dict[Queue, dict[int, Job]] = field(default_factory=dict)
     placed: dict[int, Job] = field(default_factory=dict)
     suspended: dict[int, Job] = field(default_factory=dict)
+    returned: dict[int, Job] = field(default_factory=dict)
     holds: dict[int, Hold] = field(default_factory=dict)
     needed: dict[tuple[Size, str | None], deque[float]] = field(default_factory=dict)
+    accounts: Counter[Account] = field(default_factory=Counter)
     served: dict[Account, float] = field(default_factory=dict)
     advanced: dict[Queue, float] = field(default_factory=dict)
     turns: dict[Queue, Turn] = field(default_factory=dict)
@@ -250,7 +268,7 @@ class State:
 
     @property
     def pending(self) -> int:
-        return sum(len(jobs) for jobs in self.waiting.values())
+        return sum(map(len, self.waiting.values()))
 
     def capacity(self, on_gpus: bool) -> float:
         """What GPU jobs, or CPU jobs, have to share out, in the units of `Job.weight`."""

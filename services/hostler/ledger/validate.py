@@ -1,5 +1,7 @@
 """The invariants of the state, recomputed the slow way. Tests call this after every step."""
 
+from collections import Counter
+
 from hostler.ledger.books import Books
 from hostler.ledger.state import Attempt, Job, State
 from hostler.proto.job import JobState
@@ -11,12 +13,15 @@ def validate(state: State) -> None:
     waiting = {job_id: queue for queue, jobs in state.waiting.items() for job_id in jobs}
     assert all(state.waiting.values()), "an empty queue is kept"
     assert all(job in waiting or job in state.suspended for job in state.holds), "room is held for nobody"
+    unfinished = Counter(job.queue.account for job in state.jobs.values() if not job.state.finished)
+    assert dict(state.accounts) == dict(unfinished), "accounts are miscounted"
     for job in state.jobs.values():
         live = job.live_attempt
         placed = job.state in (JobState.RUNNING, JobState.SUSPENDED, JobState.STOPPING)
         assert waiting.get(job.id) == (job.queue if job.state == JobState.PENDING else None), job
         assert placed == (job.id in state.placed) == (live is not None), job
         assert (job.state == JobState.SUSPENDED) == (job.id in state.suspended), job
+        assert (job.state == JobState.PENDING and bool(job.attempts)) == (job.id in state.returned), job
         assert job.state.finished == (job.finished_at is not None), job
         assert job.cancelled_by is None or job.state == JobState.STOPPING or job.state.finished, job
         assert job.retries_used <= job.spec.retries, job

@@ -15,13 +15,14 @@ from hostler.placement.victims import Claim
 from hostler.proto import limits
 from hostler.proto.config import Config
 from hostler.proto.events import Booking, Held, Released, Resumed, Started
-from hostler.proto.job import Member
+from hostler.proto.job import JobState, Member
 from hostler.proto.messages import Offers, Ranking, Report, Waits
 
 # No more than the ranker sends of one queue, so that a pass never runs off the end of a ranking.
 MOST_STARTS = 128
 # This part of the cluster, or one job, can be given to overdue jobs at a time.
 OVERDUE_SHARE = 0.25
+_WAITING = (JobState.PENDING, JobState.SUSPENDED)
 _MOST_REASONS = 100
 _MOST_OWN_REASONS = 500
 _NO_RANKING = Ranking(seq=0, policy="", strict=False, waiting={}, running={})
@@ -39,16 +40,21 @@ def allocate(
     offers: Offers | None,
     config: Config,
     now: float,
+    most_starts: int = MOST_STARTS,
+    explain: bool = True,
 ) -> Plan:
-    """`reports` are those of the nodes that were heard from just now."""
+    """`reports` are those of the nodes that were heard from just now. Without `explain`, no wait has a reason."""
     if not state.waiting and not state.suspended:
         return Plan([], Waits({}))
     floor = Floor(state, reports, offers, config.broker.reserve, now)
-    return _Pass(floor, ranking or _NO_RANKING, config, now).run()
+    return _Pass(floor, ranking or _NO_RANKING, config, now, most_starts, explain).run()
 
 
 class _Pass:
-    def __init__(self, floor: Floor, ranking: Ranking, config: Config, now: float) -> None:
+    def __init__(self, floor: Floor, ranking: Ranking, config: Config, now: float, most_starts: int, explain: bool) -> None:
+        self._most_starts = most_starts
+        self._most_reasons = _MOST_REASONS * explain
+        self._most_own_reasons = _MOST_OWN_REASONS * explain
         self._floor = floor
         self._state = floor.state
         self._ranking = ranking
@@ -85,7 +91,7 @@ class _Pass:
         full: set[Queue] = set()
         tried: set[object] = set()
         for job in self._in_order(full):
-            if self._booked >= MOST_STARTS:
+            if self._booked >= self._most_starts:
                 break
             if job.id in state.suspended:
                 self._serve_alone(job, overdue=False)
@@ -95,14 +101,14 @@ class _Pass:
             if kind in tried or self._serve(job, overdue=False):
                 continue
             tried.add(kind)
-            if job.queue not in full and (ranking.strict or len(self._reasons) < _MOST_REASONS):
-                wait = reasons.explain(self._floor, self._preemptor, job)
-                blocks = ranking.strict and wait.in_line
-                if blocks or len(self._reasons) < _MOST_REASONS:
-                    self._reasons[job.id] = wait.reason
-                if blocks:
-                    behind = f"waiting behind job {job.id} ({ranking.policy}), which is {wait.reason}"
-                    return Plan(self._decisions, Waits(self._reasons, behind, job.id, self._own))
+            if job.queue in full:
+                continue
+            blocks = ranking.strict and self._floor.could_ever_hold(needs_of(job))
+            if len(self._reasons) < self._most_reasons + (blocks and bool(self._most_reasons)):
+                self._reasons[job.id] = reasons.explain(self._floor, self._preemptor, job)
+            if blocks:
+                behind = f"waiting behind job {job.id} ({ranking.policy}), which is {self._reasons.get(job.id)}"
+                return Plan(self._decisions, Waits(self._reasons, behind, job.id, self._own))
             full.add(job.queue)
         too_many = f"waiting for room, behind at least {_MOST_REASONS} jobs that are waiting too"
         others = too_many if len(full) > _MOST_REASONS else None
@@ -114,18 +120,20 @@ class _Pass:
             return
         if job.id not in self._state.suspended:
             self._served.discard(job.id)
-        elif len(self._own) < _MOST_OWN_REASONS:
-            self._own[job.id] = reasons.explain(self._floor, self._preemptor, job).reason
+        elif len(self._own) < self._most_own_reasons:
+            self._own[job.id] = reasons.explain(self._floor, self._preemptor, job)
 
     def _serve(self, job: Job, overdue: bool) -> bool:
         """Whether the job has room now, or has room held for it."""
         self._served.add(job.id)
+        if self._is_hopeless(job, overdue):
+            return False
         needs = needs_of(job)
         if members := self._free_room(job, needs) or self._borrowed_room(job, needs):
             self._start(job, members, overdue)
             return True
         if hold := self._make_room(job, needs, overdue):
-            if len(self._own) < _MOST_OWN_REASONS:
+            if len(self._own) < self._most_own_reasons:
                 self._own[job.id] = reasons.held(self._floor, hold)
         elif job.id in self._floor.holds:
             self._floor.release(job.id)
@@ -133,9 +141,17 @@ class _Pass:
             self._peak = None
         return hold is not None
 
+    def _is_hopeless(self, job: Job, overdue: bool) -> bool:
+        """A quick answer for most of the jobs that wait on a full cluster."""
+        floor = self._floor
+        if overdue or floor.holds or floor.leaving or self._preemptor.might_outrank(job):
+            return False
+        self._peak = self._peak or Peak(floor.rooms.values())
+        return job.queue.members[0].gpus > self._peak.gpus
+
     def _free_room(self, job: Job, needs: Sequence[Need]) -> tuple[Member, ...] | None:
         if job.id not in self._floor.holds:
-            self._peak = self._peak or Peak.of(self._floor.rooms.values())
+            self._peak = self._peak or Peak(self._floor.rooms.values())
             if any(self._peak.rules_out(need.shape) for need in needs):
                 return None
         return place(needs, self._floor.rooms_without([job.id]))
@@ -216,9 +232,7 @@ class _Pass:
 
     def _waits(self, job_id: int) -> bool:
         job = self._state.jobs.get(job_id)
-        if job is None or job_id in self._served:
-            return False
-        return job_id in self._state.suspended or job_id in self._state.waiting.get(job.queue, ())
+        return job is not None and job.state in _WAITING and job_id not in self._served
 
     def _in_order(self, full: Container[Queue]) -> Iterator[Job]:
         """Ranked jobs, then the rest as they arrived. Of those, a queue is left once it is found full."""
@@ -232,4 +246,5 @@ class _Pass:
                 if job.id not in ranked and job.id not in self._served:
                     yield job
 
-        yield from heapq.merge(*map(unranked, state.waiting), key=lambda job: job.id)
+        if queues := [unranked(queue) for queue in state.waiting if queue not in full]:
+            yield from heapq.merge(*queues, key=lambda job: job.id)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -25,7 +26,7 @@ class Room:
 
     info: NodeInfo
     books: Books
-    gpus: list[Gpu]
+    gpus: Sequence[Gpu]
     offers: Mapping[int, int] | None
     reserve_mib: int
     awaited: Collection[str] = ()
@@ -36,7 +37,16 @@ class Room:
 
     @property
     def free_gpus(self) -> list[Gpu]:
-        return [gpu for gpu in self.gpus if self.books.is_free(gpu.uuid)]
+        owners, tenants = self.books.owners, self.books.tenants
+        return [gpu for gpu in self.gpus if gpu.uuid not in owners and gpu.uuid not in tenants]
+
+    @property
+    def most_gpus(self) -> int:
+        """No more than this many are free. It is quicker than to look at each."""
+        return len(self.info.gpus) - len(self.books.owners)
+
+    def with_books(self, books: Books) -> "Room":
+        return Room(self.info, books, self.gpus, self.offers, self.reserve_mib, self.awaited)
 
     def spare_mib(self, gpu: Gpu) -> int:
         """What one more tenant could have. Without the broker, a tenant gets only a card of its own."""
@@ -47,26 +57,29 @@ class Room:
         return gpu.lendable_mib(self.reserve_mib) if self.books.is_free(gpu.uuid) else 0
 
 
-class Peak(NamedTuple):
-    """The most of each thing that any node has free. It spares a full cluster a search for every queue."""
+class Peak:
+    """No node has more free than this. It spares a full cluster a search for every queue."""
 
-    gpus: int
-    gpu_memory_mib: int
-    cpus: int
-    memory_mib: int
-
-    @classmethod
-    def of(cls, rooms: Collection[Room]) -> "Peak":
-        return cls(
-            max((len(room.free_gpus) for room in rooms), default=0),
-            max((room.spare_mib(gpu) for room in rooms for gpu in room.gpus), default=0),
-            max((room.info.cpus - room.books.cpus for room in rooms), default=0),
-            max((room.info.memory_mib - room.books.memory_mib for room in rooms), default=0),
-        )
+    def __init__(self, rooms: Collection[Room]) -> None:
+        self._rooms = rooms
+        self.gpus = max([room.most_gpus for room in rooms], default=0)
 
     def rules_out(self, shape: Shape) -> bool:
-        needs = (shape.gpus, shape.gpu_memory_mib, shape.least_cpus, shape.memory_mib)
-        return any(need > most for need, most in zip(needs, self, strict=True))
+        if shape.gpus > self.gpus or (shape.gpu_memory_mib and shape.gpu_memory_mib > self._gpu_memory_mib):
+            return True
+        return shape.least_cpus > self._cpus or shape.memory_mib > self._memory_mib
+
+    @cached_property
+    def _gpu_memory_mib(self) -> int:
+        return max([room.spare_mib(gpu) for room in self._rooms for gpu in room.gpus], default=0)
+
+    @cached_property
+    def _cpus(self) -> int:
+        return max([room.info.cpus - room.books.cpus for room in self._rooms], default=0)
+
+    @cached_property
+    def _memory_mib(self) -> int:
+        return max([room.info.memory_mib - room.books.memory_mib for room in self._rooms], default=0)
 
 
 class Lack(IntEnum):
@@ -182,7 +195,11 @@ def place(needs: Sequence[Need], rooms: Mapping[str, Room]) -> tuple[Member, ...
     """A node of its own for every member, or none. A gang stays on one storage if it can."""
     fits = {
         need: sorted(
-            (fit(need, room) for room in rooms.values() if need.allows(room.info) and not miss(need, room)),
+            (
+                fit(need, room)
+                for room in rooms.values()
+                if room.most_gpus >= need.shape.gpus and need.allows(room.info) and not miss(need, room)
+            ),
             key=lambda each: each.cost,
         )
         for need in set(needs)
@@ -200,17 +217,19 @@ def place(needs: Sequence[Need], rooms: Mapping[str, Room]) -> tuple[Member, ...
     return None
 
 
-def _cards(need: Need, room: Room) -> list[Gpu]:
+def _cards(need: Need, room: Room) -> Sequence[Gpu]:
     if need.place:
         return [gpu for gpu in room.gpus if gpu.uuid in need.place.gpus]
-    return [gpu for gpu in room.gpus if gpu.is_a(need.shape.gpu_model)]
+    model = need.shape.gpu_model
+    return room.gpus if model is None else [gpu for gpu in room.gpus if gpu.is_a(model)]
 
 
 def _free_by_model(need: Need, room: Room) -> Collection[list[Gpu]]:
     by_model = defaultdict(list)
+    owners, tenants = room.books.owners, room.books.tenants
     for gpu in _cards(need, room):
-        if room.books.is_free(gpu.uuid):
-            by_model[gpu.label].append(gpu)
+        if gpu.uuid not in owners and gpu.uuid not in tenants:
+            by_model[gpu.model, gpu.emulated].append(gpu)
     return by_model.values()
 
 

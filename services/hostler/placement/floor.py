@@ -1,11 +1,10 @@
 """The cluster as one pass sees it: what is booked, what the pass has started, and what is held for whom."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 
 from hostler.ledger.books import Books
 from hostler.ledger.state import Hold, Job, MemberState, State
-from hostler.placement.fit import Room
+from hostler.placement.fit import Need, Room, miss
 from hostler.proto.job import JobState, Member
 from hostler.proto.messages import Offers, Report
 
@@ -35,25 +34,28 @@ class Floor:
         self.turns: list[Job] = []
         self._bare: dict[str, Room] = {}
         self._held: dict[str, dict[int, Member]] = {}
-        for name, node in sorted(state.nodes.items()):
-            report = reports.get(name)
+        awaited = {uuid for job in state.suspended.values() for uuid in job.attempts[-1].members[0].booking.gpus}
+        for name in sorted(state.nodes):
+            node, report = state.nodes[name], reports.get(name)
             if report is None or node.silent_since is not None:
                 self.unavailable[name] = "its agent is not reporting"
             elif report.problem:
                 self.unavailable[name] = report.problem
             else:
-                healthy = [g for g in node.info.gpus if not ((use := report.gpus.get(g.uuid)) and use.fault)]
+                faulty = [uuid for uuid, use in report.gpus.items() if use.fault]
+                healthy = [gpu for gpu in node.info.gpus if gpu.uuid not in faulty] if faulty else node.info.gpus
                 offered = None if offers is None else offers.capacity_mib.get(name, {})
-                awaited = {uuid for m in node.members.values() if m.parked for uuid in m.booking.gpus}
                 self._bare[name] = Room(node.info, node.books, healthy, offered, reserve_mib, awaited)
         self.rooms = dict(self._bare)
+        stopping, running = JobState.STOPPING, JobState.RUNNING
         for job in state.placed.values():
-            attempt, order = job.attempts[-1], job.attempts[-1].members[0].make_way
-            if job.state == JobState.STOPPING:
+            attempt = job.attempts[-1]
+            if job.state is stopping:
                 if now - attempt.since < (attempt.stop or job.spec).grace_s + _LEAVES_WITHIN_S:
+                    order = attempt.members[0].make_way
                     suspends = order and order.how == "suspend" and not attempt.stop
                     self.leaving[job.id] = order.image_mib if order and suspends else None
-            elif job.state == JobState.RUNNING and now - attempt.since < (attempt.turn_s or 0):
+            elif attempt.turn_s and job.state is running and now - attempt.since < attempt.turn_s:
                 self.turns.append(job)
 
     def book(self, job: int, members: Collection[Member]) -> None:
@@ -86,6 +88,25 @@ class Floor:
         room = self._bare.get(member.node)
         return room is not None and Books().fits(room.healthy, member)
 
+    def could_ever_hold(self, needs: Sequence[Need]) -> bool:
+        """Not if it takes a node that is absent, or a GPU that is faulty."""
+        wanted = len(needs)
+        for room in self._bare.values():
+            empty = Room(room.info, Books(), room.gpus, None, self.reserve_mib)
+            wanted -= any(need.allows(room.info) and not miss(need, empty) for need in set(needs))
+            if not wanted:
+                return True
+        return False
+
+    def idle_gpus(self, node: str) -> int:
+        """Those that the ledger has no booking for, whatever this pass has done."""
+        books = self.state.nodes[node].books
+        return len(self.rooms[node].info.gpus) - len(books.owners) - len(books.tenants)
+
+    def leaving_from(self, node: str) -> list[MemberState]:
+        members = self.state.nodes[node].members.values() if self.leaving else ()
+        return [member for member in members if member.job in self.leaving]
+
     def held_on(self, node: str) -> Collection[int]:
         return self._held.get(node, {}).keys()
 
@@ -112,13 +133,15 @@ class Floor:
     def after(self, name: str, leavers: Leavers, holders: Collection[int] = ()) -> Room:
         """The node once `leavers` have left, with nothing held for `holders`."""
         bare = self._bare[name]
-        held = {job: member for job, member in self._held.get(name, {}).items() if job not in holders}
+        held = {job: m for job, m in here.items() if job not in holders} if (here := self._held.get(name)) else {}
         if not held and not leavers:
             return bare
         books = bare.books.copy()
         present = {m.job: m for m in self.state.nodes[name].members.values() if not m.parked}
         for job in present.keys() & leavers.keys():
             _leave(books, present.pop(job), leavers[job], self.leaving.get(job) or 0)
+        if not held:
+            return bare.with_books(books)
         # What the jobs that they wait behind will give up need not be kept from others as well.
         ahead = [
             present[job] for job in {j for holder in held for j in self.holds[holder].behind} & present.keys()
@@ -134,12 +157,12 @@ class Floor:
                     books.tenants.setdefault(uuid, {})[job] = member.gpu_memory_mib
                 else:
                     books.owners.setdefault(uuid, job)
-        return replace(bare, books=books)
+        return bare.with_books(books)
 
     def _own_books(self, name: str) -> Books:
         """The ledger's own are used until the pass first changes them."""
         if self._bare[name].books is self.state.nodes[name].books:
-            self._bare[name] = replace(self._bare[name], books=self._bare[name].books.copy())
+            self._bare[name] = self._bare[name].with_books(self._bare[name].books.copy())
         return self._bare[name].books
 
     def _refresh(self, name: str) -> None:

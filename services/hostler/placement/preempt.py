@@ -3,13 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 from hostler.ledger.forecast import forecast, newest_progress
-from hostler.ledger.state import Account, Job
+from hostler.ledger.state import Account, Job, MemberState
 from hostler.ledger.ways import Way, way_of
 from hostler.placement.fit import Need
 from hostler.placement.floor import Floor
-from hostler.placement.victims import Candidate, Claim, claim
+from hostler.placement.victims import Candidate, Claim, Suspects, claim, within_reach
 from hostler.proto import limits
 from hostler.proto.events import Preempted
 from hostler.proto.job import JobState, MakeWay, Stop
@@ -23,6 +25,13 @@ def may_refuse(job: Job) -> bool:
     return refusal is not None and not refusal.lasting
 
 
+class _Scene(NamedTuple):
+    """The members of the jobs that might leave, by node, and the nodes where that could be enough."""
+
+    members: dict[str, list[MemberState]]
+    nodes: list[str]
+
+
 class Preemptor:
     """Good for one pass."""
 
@@ -32,14 +41,7 @@ class Preemptor:
         self._min_run_s = min_run_s
         self._now = now
         self._ways: dict[int, Way | str] = {}
-        self._running: dict[str, list[Job]] = {}
-        self._busy: set[Account] = set()
-        for job_id in ranking.running:
-            job = floor.state.placed.get(job_id)
-            if job and job.state == JobState.RUNNING:
-                self._busy.add(job.queue.account)
-                for member in job.attempts[-1].members:
-                    self._running.setdefault(member.booking.node, []).append(job)
+        self._outranked: dict[int, _Scene] = {}
         self._worst = max(ranking.running.values(), default=-math.inf)
 
     def now(self, job: Job, needs: Sequence[Need], overdue: bool) -> Claim | None:
@@ -52,13 +54,14 @@ class Preemptor:
             return self._candidate(victim, way)
 
         def among(may_take: Callable[[Job, Job], bool]) -> Claim | None:
-            return self._claim(job, needs, lambda victim: ready(victim) if may_take(job, victim) else None)
+            return self._claim(job, needs, self._scene(needs, [v for v in self._running(needs) if may_take(job, v)]), ready)
 
         if overdue:
             return among(self._may_ask)
-        if not (self._floor.leaving or self._might_outrank(job)):
+        if not (self._floor.leaving or self.might_outrank(job)):
             return None
-        found = among(self.outranks)
+        scene = self._outranked[job.id] = self._scene(needs, self._outranked_by(job, needs))
+        found = self._claim(job, needs, scene, ready)
         if found is None and self._ranking.over_share and (needs[0].place or needs[0].storage is not None):
             # It cannot go to where another user's surplus jobs are, so as much is taken where it has to be.
             surplus = self._surplus(job)
@@ -75,7 +78,7 @@ class Preemptor:
         return found
 
     def soon(self, job: Job, needs: Sequence[Need]) -> Claim | None:
-        """Room from jobs that have only their minimum run to finish.
+        """Room from jobs that have only their minimum run to finish, for a job that can have none `now`.
 
         Unless it is held, young jobs would keep taking parts of it, and it would never all be free at once.
         """
@@ -83,7 +86,8 @@ class Preemptor:
         def nearly_ready(victim: Job) -> Candidate | None:
             return self._candidate(victim, way) if (way := self.yields_soon(job, victim)) else None
 
-        return self._claim(job, needs, nearly_ready) if self._might_outrank(job) else None
+        scene = self._outranked.pop(job.id, None)
+        return self._claim(job, needs, scene, nearly_ready) if scene and self.might_outrank(job) else None
 
     def eventually(self, job: Job, needs: Sequence[Need]) -> Claim | None:
         """The room that looks like being free soonest, whether its jobs make way or have to end."""
@@ -95,9 +99,9 @@ class Preemptor:
                 wait_s = 1 + (ahead.left_s if ahead else other.run_s(self._now))
             else:
                 wait_s = 0.0
-            return Candidate(other.id, other.size.gpus, None, wait_s, 0.0)
+            return Candidate(other.id, None, wait_s, 0.0)
 
-        return self._claim(job, needs, blocker)
+        return self._claim(job, needs, self._scene(needs, self._running(needs)), blocker, priced=False)
 
     def yields_soon(self, job: Job, victim: Job) -> Way | None:
         way = self.way(victim) if victim.state == JobState.RUNNING and self.outranks(job, victim) else ""
@@ -161,20 +165,62 @@ class Preemptor:
 
     def hindrance(self, job: Job, nodes: Iterable[str]) -> str | None:
         """Why the job that it outranks by most, on these nodes, does not make way."""
-        outranked = [other for name in nodes for other in self._on(name) if self.outranks(job, other)]
+        members = (member for name in nodes for member in self._floor.state.nodes[name].members.values())
+        outranked = [other for other in self._ranked(m.job for m in members) if self.outranks(job, other)]
         for other in sorted(outranked, key=lambda other: -self._ranking.running[other.id]):
             way = self.way(other)
             if why := way if isinstance(way, str) else way.hindrance(self._now):
                 return f"job {other.id} ranks behind it but does not make way: {why}"
         return None
 
-    def _claim(
-        self, job: Job, needs: Sequence[Need], judge: Callable[[Job], Candidate | None]
-    ) -> Claim | None:
-        return claim(self._floor, job.id, needs, lambda node: [c for c in map(judge, self._on(node)) if c])
+    @cached_property
+    def _busy(self) -> set[Account]:
+        placed = self._floor.state.placed
+        jobs = (placed[each] for each in self._ranking.running if each in placed)
+        return {job.queue.account for job in jobs if job.state == JobState.RUNNING}
 
-    def _on(self, node: str) -> Iterator[Job]:
-        return (job for job in self._running.get(node, ()) if job.id not in self._floor.leaving)
+    def _scene(self, needs: Sequence[Need], suspects: Iterable[Job]) -> _Scene:
+        members: dict[str, list[MemberState]] = defaultdict(list)
+        for victim in suspects:
+            for member in victim.attempts[-1].members:
+                members[member.booking.node].append(member)
+        return _Scene(members, within_reach(self._floor, needs, members))
+
+    def _claim(
+        self,
+        job: Job,
+        needs: Sequence[Need],
+        scene: _Scene,
+        judge: Callable[[Job], Candidate | None],
+        priced: bool = True,
+    ) -> Claim | None:
+        if not scene.nodes:
+            return None
+        jobs, least = self._floor.state.jobs, self._price if priced else lambda _: (0.0, 0.0)
+        suspects = Suspects(scene.members, least, lambda victim: judge(jobs[victim]))
+        return claim(self._floor, job.id, needs, scene.nodes, suspects)
+
+    def _ranked(self, jobs: Iterable[int]) -> list[Job]:
+        """Those of them that run, have a rank, and are not leaving."""
+        placed, ranks, leaving = self._floor.state.placed, self._ranking.running, self._floor.leaving
+        running = JobState.RUNNING
+        return [
+            job
+            for each in jobs
+            if each in ranks and each not in leaving and (job := placed.get(each)) and job.state is running
+        ]
+
+    def _running(self, needs: Sequence[Need]) -> list[Job]:
+        if place := needs[0].place:
+            return self._ranked([member.job for member in self._floor.state.nodes[place.node].members.values()])
+        return self._ranked(self._ranking.running)
+
+    def _outranked_by(self, job: Job, needs: Sequence[Need]) -> list[Job]:
+        ranking = self._ranking
+        if needs[0].place or ranking.over_share or not job.size.gpus or job.id not in ranking.waiting:
+            return [other for other in self._running(needs) if self.outranks(job, other)]
+        rank = ranking.waiting[job.id]
+        return self._ranked([other for other, value in ranking.running.items() if rank < value])
 
     def _surplus(self, job: Job) -> dict[Account, float]:
         """What other accounts run beyond their share, if the job is within its own."""
@@ -189,7 +235,7 @@ class Preemptor:
                     surplus[other.queue.account] += other.weight
         return dict(surplus)
 
-    def _might_outrank(self, job: Job) -> bool:
+    def might_outrank(self, job: Job) -> bool:
         rank = self._ranking.waiting.get(job.id)
         return rank is not None and (rank < self._worst or bool(self._ranking.over_share))
 
@@ -198,12 +244,13 @@ class Preemptor:
         return bool(job.size.gpus) or not victim.size.gpus
 
     def _candidate(self, victim: Job, way: Way) -> Candidate:
-        """The price is the service that the switch wastes, against the rank that is put off by it."""
+        return Candidate(victim.id, way.image_mib, *self._price(victim.id, way.cost_s))
+
+    def _price(self, victim: int, cost_s: float = 0.0) -> tuple[float, float]:
+        """Whether it is spared, and the service that the switch wastes against the rank that is put off by it."""
         ranking = self._ranking
-        price = victim.weight * (1 + way.cost_s + self._min_run_s) / (1 + ranking.running[victim.id])
-        return Candidate(
-            victim.id, victim.size.gpus, way.image_mib, victim.id not in ranking.over_share, price
-        )
+        wasted = self._floor.state.jobs[victim].weight * (1 + cost_s + self._min_run_s)
+        return victim not in ranking.over_share, wasted / (1 + ranking.running[victim])
 
     def _no_place_for(self, job: Job, way: Way) -> str | None:
         booking = job.attempts[-1].members[0].booking

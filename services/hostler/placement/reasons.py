@@ -1,7 +1,6 @@
 """Why a job is waiting, as a sentence with numbers."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from hostler.ledger.capacity import never_fits, too_few_nodes
 from hostler.ledger.state import Hold, Job
@@ -14,22 +13,15 @@ from hostler.proto.text import count, listed
 from hostler.proto.units import format_size
 
 
-class Wait(NamedTuple):
-    """`in_line` is false for a job that only an absent node or a faulty GPU could hold."""
-
-    reason: str
-    in_line: bool
-
-
-def explain(floor: Floor, preemptor: Preemptor, job: Job) -> Wait:
+def explain(floor: Floor, preemptor: Preemptor, job: Job) -> str:
     state, needs = floor.state, needs_of(job)
     if not state.nodes:
-        return Wait("waiting for a node: 0 have joined the cluster", in_line=False)
+        return "waiting for a node: 0 have joined the cluster"
     shape, infos = needs[0].shape, [node.info for node in state.nodes.values()]
     if refusal := never_fits(shape, infos, floor.reserve_mib):
-        return Wait(f"waiting for a larger node: {refusal.detail}", in_line=False)
+        return f"waiting for a larger node: {refusal.detail}"
     if refusal := too_few_nodes(shape, len(needs), infos, floor.reserve_mib):
-        return Wait(f"waiting for more nodes: {refusal.detail}", in_line=False)
+        return f"waiting for more nodes: {refusal.detail}"
     able = {
         info.name: need
         for info in infos
@@ -41,7 +33,6 @@ def explain(floor: Floor, preemptor: Preemptor, job: Job) -> Wait:
     }
     misses = [each for each in tried.values() if each]
     absent = {name: floor.unavailable[name] for name in able if name in floor.unavailable}
-    healthy = sum(not never_fits(shape, [floor.rooms[name].healthy], floor.reserve_mib) for name in tried)
     parts = [_own_place(floor, needs[0]) if needs[0].place and misses else _no_room(shape, misses, absent)]
     if len(needs) > 1:
         parts = [
@@ -56,7 +47,7 @@ def explain(floor: Floor, preemptor: Preemptor, job: Job) -> Wait:
         parts.append(f"room is held for {listed('job', holders)}")
     elif hindrance := preemptor.hindrance(job, (each.room.info.name for each in misses)):
         parts.append(hindrance)
-    return Wait(f"waiting for {'; '.join(parts)}", healthy >= len(needs))
+    return f"waiting for {'; '.join(parts)}"
 
 
 def held(floor: Floor, hold: Hold) -> str:

@@ -12,6 +12,8 @@ def distance(a: Gpu, b: Gpu) -> int:
 
 
 def spread(gpus: Sequence[Gpu]) -> int:
+    if _all_alike(gpus):
+        return len(gpus) * (len(gpus) - 1)
     return sum(distance(a, b) for a, b in combinations(gpus, 2))
 
 
@@ -21,8 +23,8 @@ def closest(free: Sequence[Gpu], wanted: int) -> list[Gpu]:
     Each GPU in turn seeds a set that takes in its nearest neighbours. Trying every set would take
     12,870 tries on a node of 16.
     """
-    if wanted == len(free):
-        return list(free)
+    if wanted == len(free) or _all_alike(free):
+        return list(free[:wanted])
 
     def grown(seed: Gpu) -> list[Gpu]:
         chosen, rest = [seed], [gpu for gpu in free if gpu is not seed]
@@ -36,3 +38,8 @@ def closest(free: Sequence[Gpu], wanted: int) -> list[Gpu]:
         return spread(chosen), spread([gpu for gpu in free if gpu not in chosen])
 
     return min(map(grown, free), key=cost)
+
+
+def _all_alike(gpus: Sequence[Gpu]) -> bool:
+    """No link joins any two, and no NUMA boundary parts them."""
+    return not any([gpu.nvlinks or gpu.numa != gpus[0].numa for gpu in gpus])

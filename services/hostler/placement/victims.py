@@ -1,10 +1,12 @@
 """Who must leave for a waiting job to fit: the fewest jobs, and of those the cheapest."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import takewhile
+import heapq
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
+from hostler.ledger.state import MemberState
 from hostler.placement.fit import Need, fit, miss
 from hostler.placement.floor import Floor
 from hostler.proto.job import Member
@@ -17,7 +19,6 @@ class Candidate(NamedTuple):
     """
 
     job: int
-    gpus: int
     image_mib: int | None
     spared: float
     price: float
@@ -33,92 +34,146 @@ class Claim(NamedTuple):
 Cost = tuple[float, int, float]
 
 
-def claim(
-    floor: Floor, job: int, needs: Sequence[Need], candidates_on: Callable[[str], list[Candidate]]
-) -> Claim | None:
-    """Jobs that are leaving anyway cost nothing. The members of a gang choose one after another."""
+class Suspects(NamedTuple):
+    """The members, by node, of the jobs that might leave.
+
+    `least` is how far one is spared and its price, at best. The `judge` knows, but takes longer.
+    """
+
+    members: Mapping[str, Sequence[MemberState]]
+    least: Callable[[int], tuple[float, float]]
+    judge: Callable[[int], Candidate | None]
+
+
+def within_reach(floor: Floor, needs: Sequence[Need], suspects: Mapping[str, Sequence[MemberState]]) -> list[str]:
+    """The nodes that might have GPUs enough if all the suspects left, or none if they are too few."""
+    fewest = min([need.shape.gpus for need in needs])
+    names = [
+        name
+        for name in ([needs[0].place.node] if needs[0].place else floor.rooms)
+        if name in floor.rooms
+        and floor.idle_gpus(name) + sum([len(m.gpus) for m in (*suspects.get(name, ()), *floor.leaving_from(name))]) >= fewest
+    ]
+    return names if len(names) >= len(needs) else []
+
+
+def claim(floor: Floor, job: int, needs: Sequence[Need], nodes: Sequence[str], suspects: Suspects) -> Claim | None:
+    """Jobs that are leaving anyway cost nothing. The members of a gang choose one after another.
+
+    A node is searched only while it might still be the cheapest.
+    """
     members: dict[str, Member] = {}
     taken: dict[int, Candidate] = {}
-    found: dict[tuple[Need, str], list[Candidate] | None] = {}
-    for need in needs:
+    searches: dict[str, dict[Need, _Search]] = {}
+    for place, need in enumerate(needs):
         options = []
-        for name, room in floor.rooms.items():
-            if name not in members and need.allows(room.info):
-                if (need, name) not in found:
-                    found[need, name] = _Search(floor, job, need, name, taken).best(candidates_on(name))
-                if (chosen := found[need, name]) is not None:
-                    elsewhere = any(floor.rooms[other].info.storage != room.info.storage for other in members)
-                    options.append(
-                        (elsewhere, _cost(c for c in chosen if _costs(floor, c, taken)), name, chosen)
-                    )
-        if not options:
+        storages = {floor.rooms[other].info.storage for other in members}
+        for name in nodes:
+            info = floor.rooms[name].info
+            if name not in members and need.allows(info):
+                here = searches.setdefault(name, {})
+                if (search := here.get(need)) is None:
+                    search = here[need] = _Search(floor, job, need, name, taken, suspects)
+                if search.cost is not None:
+                    options.append((bool(storages - {info.storage}), search.cost, name, search))
+        heapq.heapify(options)
+        alike = needs[place:].count(need)
+        while len(options) >= alike and options[0][-1].chosen is None:
+            elsewhere, _, name, search = heapq.heappop(options)
+            if (cost := search.run()) is not None:
+                heapq.heappush(options, (elsewhere, cost, name, search))
+        if not options or (chosen := options[0][-1].chosen) is None:
             return None
-        *_, name, chosen = min(options)
+        name = options[0][2]
         members[name] = fit(need, floor.after(name, {c.job: c.image_mib for c in chosen}, [job])).member
         for each in chosen:
-            taken[each.job] = each
-            for member in (
-                floor.state.jobs[each.job].attempts[-1].members
-            ):  # a gang leaves its other nodes too
-                for other in needs:
-                    found.pop((other, member.booking.node), None)
+            if each.job not in taken:
+                taken[each.job] = each
+                for member in floor.state.jobs[each.job].attempts[-1].members:
+                    searches.pop(member.booking.node, None)  # a gang leaves its other nodes too
     return Claim(tuple(members.values()), tuple(sorted(taken)))
 
 
-def _costs(floor: Floor, candidate: Candidate, taken: dict[int, Candidate]) -> bool:
-    return candidate.job not in floor.leaving and candidate.job not in taken
-
-
-def _cost(chosen: Iterable[Candidate]) -> Cost:
-    chosen = list(chosen)
-    return max((c.spared for c in chosen), default=0.0), len(chosen), sum(c.price for c in chosen)
+def _cost(chosen: Sequence[Candidate]) -> Cost:
+    return max([c.spared for c in chosen], default=0.0), len(chosen), sum([c.price for c in chosen])
 
 
 class _Search:
-    """For one member, on one node."""
+    """For one member, on one node. Until it has `run`, `cost` is the least that it could come to.
 
-    def __init__(self, floor: Floor, job: int, need: Need, node: str, taken: dict[int, Candidate]) -> None:
+    It is None where the member will not fit.
+    """
+
+    def __init__(
+        self, floor: Floor, job: int, need: Need, node: str, taken: dict[int, Candidate], suspects: Suspects
+    ) -> None:
         self._floor = floor
         self._job = job
         self._need = need
         self._node = node
-        self._taken = taken
-
-    def best(self, candidates: list[Candidate]) -> list[Candidate] | None:
-        floor, books = self._floor, self._floor.state.nodes[self._node].books
-        gpus = Counter([*books.owners.values(), *(job for jobs in books.tenants.values() for job in jobs)])
-        here = (member.job for member in floor.state.nodes[self._node].members.values() if not member.parked)
-        free = [
-            self._taken.get(job) or Candidate(job, gpus[job], floor.leaving[job], 0.0, 0.0)
-            for job in here
-            if job in floor.leaving or job in self._taken
-        ]
-        dear = sorted(
-            (c for c in candidates if _costs(floor, c, self._taken)), key=lambda c: (c.spared, c.price)
+        self._judge = suspects.judge
+        self._free: list[Candidate] = []
+        self._lacking = need.shape.gpus - floor.idle_gpus(node)
+        for member in floor.state.nodes[node].members.values() if taken or floor.leaving else ():
+            if not member.parked and (member.job in floor.leaving or member.job in taken):
+                self._free.append(taken.get(member.job) or Candidate(member.job, floor.leaving[member.job], 0.0, 0.0))
+                self._lacking -= len(member.gpus)
+        self._suspects = sorted(
+            [(suspects.least(m.job), m.job, len(m.gpus)) for m in suspects.members.get(node, ()) if m.job not in taken]
         )
-        busy = len(books.owners) + len(books.tenants) - sum(c.gpus for c in (*free, *dear))
-        if len(floor.rooms[self._node].info.gpus) - busy < self._need.shape.gpus:
-            return None
-        if self._fits(free):
-            return self._pruned(free, [])
-        if not dear:
-            return None
-        chosen = min(self._enough(free, dear), key=_cost, default=None)
-        return None if chosen is None else self._pruned(free, chosen) + chosen
+        self.chosen: list[Candidate] | None = None
+        self.cost = self._least()
 
-    def _enough(self, free: list[Candidate], dear: list[Candidate]) -> Iterator[list[Candidate]]:
+    def run(self) -> Cost | None:
+        dear: list[Candidate] | None = []
+        if self._lacking > 0 or not self._fits(self._free):
+            dear = min(self._enough(), key=_cost, default=None)
+        self.cost = None if dear is None else _cost(dear)
+        self.chosen = None if dear is None else self._pruned(self._free, dear) + dear
+        return self.cost
+
+    def _least(self) -> Cost | None:
+        if self._lacking <= 0:
+            return 0.0, 0, 0.0
+        for number, gpus in enumerate(accumulate(sorted([each[2] for each in self._suspects], reverse=True)), 1):
+            if gpus >= self._lacking:
+                prices = sorted([least[1] for least, _, _ in self._suspects])
+                return self._suspects[0][0][0], number, sum(prices[:number])
+        return None
+
+    def _enough(self) -> Iterator[list[Candidate]]:
         """The cheapest job that will do alone; else the cheapest first, and the largest first."""
-        if alone := next((c for c in dear if self._fits([*free, c])), None):
+        spared_below = math.inf
+        if alone := self._alone():
             yield [alone]
-            dear = list(takewhile(lambda c: c.spared < alone.spared, dear))
-        for order in (dear, sorted(dear, key=lambda c: (c.spared, -c.gpus))):
+            spared_below = alone.spared
+        judged = [self._judge(job) for least, job, _ in self._suspects if least[0] < spared_below]
+        dear = sorted([c for c in judged if c and c.spared < spared_below], key=lambda c: (c.spared, c.price))
+        here = {job: gpus for _, job, gpus in self._suspects} if dear else {}
+        largest_first = sorted(dear, key=lambda c: (c.spared, -here[c.job]))
+        for order in (dear,) if dear == largest_first else (dear, largest_first):
             chosen: list[Candidate] = []
+            lacking = self._lacking
             for each in order:
                 if self._has_ram_for([*chosen, each]):
                     chosen.append(each)
-                    if len(chosen) > 1 and self._fits([*free, *chosen]):
-                        yield self._pruned(chosen, free)
+                    lacking -= here[each.job]
+                    if len(chosen) > 1 and lacking <= 0 and self._fits([*self._free, *chosen]):
+                        spare = [c for c in chosen if here[c.job] <= -lacking]
+                        needed = [c for c in chosen if here[c.job] > -lacking]
+                        yield self._pruned(spare, self._free + needed) + needed
                         break
+
+    def _alone(self) -> Candidate | None:
+        best: Candidate | None = None
+        for least, job, gpus in self._suspects:
+            if best and least >= (best.spared, best.price):
+                break
+            if gpus >= self._lacking and (each := self._judge(job)):
+                cheaper = best is None or (each.spared, each.price) < (best.spared, best.price)
+                if cheaper and self._fits([*self._free, each]):
+                    best = each
+        return best
 
     def _pruned(self, chosen: list[Candidate], others: list[Candidate]) -> list[Candidate]:
         for each in reversed(chosen.copy()):
@@ -133,7 +188,7 @@ class _Search:
 
     def _has_ram_for(self, leavers: list[Candidate]) -> bool:
         """The RAM for GPU memory is booked first, while all the jobs are still there."""
-        images_mib = sum(c.image_mib or 0 for c in leavers if c.job not in self._floor.leaving)
+        images_mib = sum([c.image_mib for c in leavers if c.image_mib and c.job not in self._floor.leaving])
         if not images_mib:
             return True
         room = self._floor.after(self._node, {}, [self._job])

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from hostler.ledger.state import Account, Job, Queue, Size, State, Turn
+from hostler.ledger.state import Account, Job, Queue, State, Turn
 
 # A job that has run for long may wait as long, up to this many times ranker.max_wait.
 MOST_PATIENCE = 24
@@ -12,7 +12,7 @@ MOST_PATIENCE = 24
 # run before are spaced so that they take no more than this part of the cluster, either.
 TURN = 0.05
 _MOST_OVERDUE = 100
-_NEVER = Turn(-math.inf, 0.0)
+_NEVER = Turn(-math.inf, 0.0, False)
 
 
 def over_share(state: State, running: Sequence[Job], waiting: Sequence[Job]) -> set[int]:
@@ -30,13 +30,14 @@ def over_share(state: State, running: Sequence[Job], waiting: Sequence[Job]) -> 
 def overdue(state: State, max_wait_s: float, now: float) -> dict[int, float]:
     """The job of each queue that is longest overdue, with its turn. Queues take it in turns too."""
     first: dict[Queue, tuple[float, int, float]] = {}
-    next_turn_at = {on_gpus: _next_turn_at(state, on_gpus) for on_gpus in (True, False)}
-    for job in _may_be_overdue(state):
+    for job in _may_be_overdue(state, now):
+        if job.waiting_since + max_wait_s > now and job.id not in state.holds:
+            continue
         due_at, patience_s = due(state, job, max_wait_s, now)
-        held = job.id in state.holds and state.holds[job.id].overdue
-        spaced = not job.attempts or next_turn_at[bool(job.size.gpus)] <= now
-        if held or (due_at <= now and spaced):
-            entry = (-math.inf if held else due_at, job.id, TURN * patience_s)
+        if job.id in state.holds and state.holds[job.id].overdue:
+            due_at = -math.inf
+        if due_at <= now:
+            entry = (due_at, job.id, TURN * patience_s)
             first[job.queue] = min(entry, first.get(job.queue, entry))
     order = sorted(first, key=lambda q: (first[q][0] > -math.inf, state.turns.get(q, _NEVER).at, first[q]))
     return {first[queue][1]: first[queue][2] for queue in order[:_MOST_OVERDUE]}
@@ -54,20 +55,20 @@ def due(state: State, job: Job, max_wait_s: float, now: float) -> tuple[float, f
 
 
 def _next_turn_at(state: State, on_gpus: bool) -> float:
+    if not (turns := [turn for turn in state.turns.values() if turn.on_gpus == on_gpus]):
+        return -math.inf
     per_s = TURN * (state.capacity(on_gpus) or 1)
-    turns = (turn for queue, turn in state.turns.items() if bool(Size.of(queue.members).gpus) == on_gpus)
-    return max((turn.at + turn.service / per_s for turn in turns), default=-math.inf)
+    return max([turn.at + turn.service / per_s for turn in turns])
 
 
-def _may_be_overdue(state: State) -> Iterable[Job]:
-    for jobs in state.waiting.values():
-        yield from (
-            job
-            for place, job in enumerate(jobs.values())
-            if job.attempts or not place or job.id in state.holds
-        )
+def _may_be_overdue(state: State, now: float) -> Iterable[Job]:
+    """The first new job of each queue, those with room held, and jobs that have run if it is time for a turn."""
+    yield from (job for jobs in state.waiting.values() if not (job := next(iter(jobs.values()))).attempts)
+    yield from (job for each, hold in state.holds.items() if not (job := state.jobs[each]).attempts or hold.overdue)
+    spaced = [_next_turn_at(state, on_gpus) <= now for on_gpus in (False, True)]
+    yield from [job for job in state.returned.values() if spaced[job.size.gpus > 0]]
     for job in state.suspended.values():
-        if state.nodes[job.attempts[-1].members[0].booking.node].silent_since is None:
+        if spaced[job.size.gpus > 0] and state.nodes[job.attempts[-1].members[0].booking.node].silent_since is None:
             yield job
 
 

@@ -1,5 +1,6 @@
 """What finished jobs say of one that shows no progress."""
 
+import bisect
 import functools
 from collections.abc import Collection
 
@@ -25,13 +26,20 @@ def still_needed(needed: Collection[float], service: float) -> float:
     it is the attained service. No horizon is shorter than half of that, or the rank would dip before
     every single job of the history.
     """
-    left = sorted(each - service for each in needed if each > service)
+    ordered = sorted(needed)
+    longer = ordered[bisect.bisect_right(ordered, service) :]
     # The job may well outlast them all.
-    left.append(max([service, *left[-1:]]))
+    longer.append(max([2 * service, *longer[-1:]]))
+    jobs, shortest = len(longer), service / 2
     best, spent = float("inf"), 0.0
-    for ended, more in enumerate(left, 1):
+    for ended, each in enumerate(longer, 1):
+        more = each - service
         spent += more
-        best = min(best, (spent + (len(left) - ended) * max(more, service / 2)) / ended)
+        total = spent + (jobs - ended) * (more if more > shortest else shortest)
+        if total < best * ended:
+            best = total / ended
+        elif spent + (jobs - ended) * more > best * jobs:
+            break  # no later horizon spends less, or ends more than all the jobs
     return best
 
 

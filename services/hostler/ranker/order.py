@@ -1,7 +1,7 @@
 """Puts the running jobs and the head of each queue in order."""
 
-import heapq
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from hostler.ledger.state import Job, State
 from hostler.proto.config import RankerConfig
@@ -15,43 +15,63 @@ QUEUE_HEAD = 256
 MOST_RANKED = 12_000
 
 
+class Ranks(dict[int, float]):
+    """By job. One that is missing is worked out."""
+
+    def __init__(self, rank_of: Callable[[int], float]) -> None:
+        self._rank_of = rank_of
+
+    def __missing__(self, job: int) -> float:
+        self[job] = rank = float(self._rank_of(job))
+        return rank
+
+    def in_order(self, jobs: Iterable[int]) -> list[int]:
+        return sorted(sorted(jobs), key=self.__getitem__)
+
+    def of(self, jobs: Sequence[int]) -> dict[int, float]:
+        return dict(zip(jobs, map(self.__getitem__, jobs), strict=True))
+
+
 def rank(
     state: State, config: RankerConfig, progress_of: Callable[[Job], Progress | None], now: float
 ) -> Ranking:
-    policy = POLICIES[config.policy]
+    policy, jobs = POLICIES[config.policy].rank, state.jobs
+    ranks = Ranks(lambda job: policy(view(state, jobs[job], progress_of(jobs[job]), config.min_run, now)))
+    return order(state, config, ranks, now)
 
-    def ranked(job: Job) -> tuple[float, int]:
-        return float(policy.rank(view(state, job, progress_of(job), config.min_run, now))), job.id
 
-    heads = [
-        heapq.nsmallest(QUEUE_HEAD, map(ranked, _contenders(q.values()))) for q in state.waiting.values()
-    ]
-    waiting = sorted([*map(ranked, state.suspended.values()), *(entry for head in heads for entry in head)])
-    running = sorted(ranked(job) for job in state.placed.values() if job.id not in state.suspended)
+def order(state: State, config: RankerConfig, ranks: Ranks, now: float, head: int = QUEUE_HEAD) -> Ranking:
+    """Of each queue it takes the `head` that rank first."""
+    strict = POLICIES[config.policy].strict
+    waiting = list(state.suspended)
+    for queue in state.waiting.values():
+        contenders = _contenders(state, queue, head)
+        waiting += contenders if len(contenders) <= head else ranks.in_order(contenders)[:head]
+    waiting = ranks.in_order(waiting)
+    running = ranks.in_order(state.placed.keys() - state.suspended.keys())
     over: set[int] = set()
     overdue: dict[int, float] = {}
-    if config.fairness and not policy.strict:
-        runs, waits = ([state.jobs[job] for _, job in entries] for entries in (running, waiting))
-        over = fairness.over_share(state, runs, waits)
+    if config.fairness and not strict:
         overdue = fairness.overdue(state, config.max_wait, now)
-        waiting.sort(key=lambda entry: entry[1] in over)
+        if len(state.accounts) > 1:
+            over = fairness.over_share(state, *([state.jobs[job] for job in ids] for ids in (running, waiting)))
+            waiting.sort(key=over.__contains__)
     # The head of one queue may end before that of another begins. A strict order must have no such hole.
-    waiting, running = waiting[: QUEUE_HEAD if policy.strict else MOST_RANKED], running[-MOST_RANKED:]
+    waiting, running = waiting[: head if strict else MOST_RANKED], running[-MOST_RANKED:]
     return Ranking(
         seq=state.seq,
         policy=config.policy,
-        strict=policy.strict,
-        waiting={job: value for value, job in waiting},
-        running={job: value for value, job in running},
-        over_share=frozenset(job for _, job in (*waiting, *running) if job in over),
+        strict=strict,
+        waiting=ranks.of(waiting),
+        running=ranks.of(running),
+        over_share=frozenset(over and over.intersection(waiting + running)),
         overdue=overdue,
     )
 
 
-def _contenders(queue: Iterable[Job]) -> Iterator[Job]:
+def _contenders(state: State, queue: Mapping[int, Job], most: int) -> Collection[int]:
     """Jobs of one queue that have never run differ only in age, so the oldest of them come first."""
-    new = 0
-    for job in queue:
-        new += not job.attempts
-        if job.attempts or new <= QUEUE_HEAD:
-            yield job
+    if len(queue) <= most:
+        return queue.keys()
+    new = itertools.filterfalse(state.returned.__contains__, queue)
+    return [*itertools.islice(new, most), *(queue.keys() & state.returned.keys())]

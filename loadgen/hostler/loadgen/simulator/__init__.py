@@ -1,0 +1,1 @@
+"""Another shell round the services' own policy and `apply`, with virtual time and virtual nodes."""

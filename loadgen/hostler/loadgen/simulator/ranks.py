@@ -1,0 +1,59 @@
+"""Each job's rank, by the ranker's own policy, worked out again only when it may have moved."""
+
+import heapq
+from collections.abc import Iterable
+
+from hostler.ledger.forecast import newest_progress
+from hostler.ledger.state import Job, State
+from hostler.loadgen.simulator.agents import Agents
+from hostler.proto.config import RankerConfig
+from hostler.ranker.order import Ranks
+from hostler.ranker.policy import DAY_S, POLICIES, view
+
+# With no news of a job, its rank is kept for this part of the time over which it changes.
+STALENESS = 0.05
+
+
+class KeptRanks:
+    """With `oracle`, a job's rank is the service that it truly still needs."""
+
+    def __init__(self, state: State, config: RankerConfig, agents: Agents, oracle: bool) -> None:
+        self._state = state
+        self._config = config
+        self._policy = POLICIES[config.policy]
+        self._agents = agents
+        self._oracle = oracle
+        self._ranks = Ranks(self._anew)
+        self._expiries: list[tuple[float, int]] = []
+        self._until: dict[int, float] = {}
+        self._now = 0.0
+
+    def forget(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            self._ranks.pop(job.id, None)
+
+    def at(self, now: float) -> Ranks:
+        self._now, expiries = now, self._expiries
+        while expiries and expiries[0][0] < now:
+            until, job = heapq.heappop(expiries)
+            if self._until[job] == until:
+                self._ranks.pop(job, None)
+        return self._ranks
+
+    def _anew(self, job_id: int) -> float:
+        job, now = self._state.jobs[job_id], self._now
+        if self._oracle:
+            self._keep(job_id, 0.0)
+            return job.weight * self._agents.left_s(job_id, now)
+        seen = view(self._state, job, newest_progress(job, self._agents.reports.get), self._config.min_run, now)
+        if seen.running:
+            span_s = seen.run_s if seen.forecast is None else min(seen.run_s, seen.forecast.left_s)
+            self._keep(job_id, max(self._config.min_run, STALENESS * span_s) if STALENESS else 0.0)
+        elif not self._policy.strict:
+            # New jobs of one queue keep their order only if all are ranked at once, by the same history.
+            self._keep(job_id, STALENESS * (DAY_S + seen.waited_s) if job.attempts else 0.0)
+        return self._policy.rank(seen)
+
+    def _keep(self, job: int, seconds: float) -> None:
+        self._until[job] = self._now + seconds
+        heapq.heappush(self._expiries, (self._now + seconds, job))
