@@ -3,11 +3,11 @@ from collections import Counter
 import pytest
 
 from hostler.loadgen import workloads
-from hostler.loadgen.report import Spread, spread
+from hostler.loadgen.spread import Spread, spread
 from hostler.proto.problems import UserError
 
 DAY_S = 86400
-FACEBOOK = workloads.load("facebook")
+FACEBOOK = workloads.load("facebook").services
 
 
 def test_each_service_retrains_at_its_cadence():

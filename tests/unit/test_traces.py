@@ -127,12 +127,9 @@ def test_rows_that_cannot_be_replayed_are_counted_by_cause(read):
     assert read(text, keep_unstarted=True).jobs[0] == TraceJob(0, 0, 2, id="b")
 
 
-def test_jobs_submitted_together_go_by_id_and_never_by_row_or_run_time(read):
+def test_jobs_submitted_together_go_by_id_or_else_by_row_and_never_by_run_time(read):
     assert [job.id for job in read("id,submit,run,gpus\nj10,0,1,1\nj9,0,2,1").jobs] == ["j9", "j10"]
-    rows = [f"0,{run},1\n" for run in range(20)]
-    jobs = read("submit,run,gpus\n" + "".join(rows)).jobs
-    assert jobs == read("submit,run,gpus\n" + "".join(reversed(rows))).jobs
-    assert jobs != sorted(jobs)
+    assert [job.run_s for job in read("submit,run,gpus\n5,9,1\n0,2,1\n0,3,1\n0,1,1").jobs] == [2, 3, 1, 9]
 
 
 def test_where_keeps_rows_without_counting_the_others(read):

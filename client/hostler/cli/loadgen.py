@@ -1,24 +1,27 @@
-"""`hostler loadgen`."""
+"""`hostler loadgen run`."""
 
 import math
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hostler.cli import load_options as options
 from hostler.cli import terminal
 from hostler.cli.terminal import JsonFlag, print_json, say
 from hostler.client import Client
 from hostler.proto.problems import UserError
 from hostler.proto.text import count
-from hostler.proto.units import format_duration, parse_duration
+from hostler.proto.units import format_duration
 
 if TYPE_CHECKING:
-    from hostler.loadgen.report import Report, Spread
+    from hostler.loadgen.report import Report
+    from hostler.loadgen.spread import Spread
 
 
 def run(
-    workload: Annotated[str, typer.Option(help="The mix of jobs.")] = "facebook",
-    duration: Annotated[str, typer.Option(help="How much of the workload's own time to play.")] = "1d",
+    trace: options.TraceFile = None,
+    workload: options.Workload = None,
+    duration: options.Duration = None,
     compress: Annotated[
         float, typer.Option(metavar="FACTOR", help="How much faster than life; 2880 plays a day in 30s.")
     ] = 2880,
@@ -26,30 +29,45 @@ def run(
         float | None,
         typer.Option(metavar="JOBS", help="Submit this many a second, not at the workload's times."),
     ] = None,
-    jobs: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Play this many jobs, in place of --duration.")
-    ] = None,
-    seed: Annotated[int, typer.Option(help="One seed gives one set of jobs.")] = 1,
+    jobs: options.Jobs = None,
+    where: options.Where = None,
+    date_order: options.DateOrder = None,
+    preempt: options.Preempt = options.Mode.REQUEUE,
+    reporting: options.Reporting = 1.0,
+    early_stop: options.EarlyStop = 0.3,
+    seed: options.Seed = 1,
     timeout: Annotated[
         str, typer.Option(metavar="DURATION", help="Cancel what is left after this long.")
     ] = "1h",
     as_json: JsonFlag = False,
 ) -> None:
-    """Play a workload through the gateway as real jobs, and report on it. Ctrl-C cancels them."""
+    """Play a trace or a workload through the gateway as real jobs, and report on it. Ctrl-C cancels them."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from hostler.loadgen import replay, report, workloads
+    from hostler.loadgen import plans, replay, report, workloads
 
     for flag, value in (("--compress", compress), ("--rate", rate)):
         if value is not None and not (math.isfinite(value) and value > 0):
             raise UserError(f"{flag} must be more than 0, not {value:g}")
-    span_s, timeout_s = _seconds("--duration", duration), _seconds("--timeout", timeout)
-    arrivals = workloads.generate(workloads.load(workload), seed, span_s, jobs)
+    timeout_s, habits = options.seconds("--timeout", timeout), options.habits(reporting, early_stop)
+    history = options.read(trace, workload, where, date_order, duration, jobs)
+    name = history.name if history else workload or "facebook"
+    left_out: dict[str, int] = {}
     client = Client()
-    nodes = client.nodes()
-    plan = replay.plan(arrivals, nodes, compress, rate)
+    if history:
+        nodes = client.nodes()
+        plan, left_out = plans.for_trace(history, nodes, compress, options.modes(preempt), habits, seed)
+    else:
+        span_s = options.seconds("--duration", duration or "1d")
+        arrivals = workloads.generate(workloads.load(name).services, seed, span_s, jobs)
+        nodes = client.nodes()
+        plan = plans.for_workload(arrivals, nodes, compress)
+    if rate:
+        plan = [each._replace(at_s=number / rate) for number, each in enumerate(plan)]
     say(f"Playing {count(len(plan), 'job')}, which arrive over {format_duration(plan[-1].at_s)}.")
+    if plan[-1].at_s > timeout_s:
+        say(f"That is longer than --timeout, so the run will stop after {format_duration(timeout_s)}.")
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         sent, ended = bar.add_task("submitted", total=len(plan)), bar.add_task("finished", total=len(plan))
@@ -59,21 +77,12 @@ def run(
             bar.update(ended, completed=finished)
 
         played = replay.play(client, plan, timeout_s, on_progress)
-    result = report.summarise(workload, played, nodes)
+    result = report.summarise(name, played, nodes, left_out)
     if as_json:
         print_json(result)
     else:
         _show(result)
     raise typer.Exit(0 if result.succeeded == result.jobs else 1)
-
-
-def _seconds(flag: str, text: str) -> float:
-    try:
-        if seconds := parse_duration(text):
-            return seconds
-    except ValueError as error:
-        raise UserError(f"{flag}: {error}") from None
-    raise UserError(f"{flag} must be more than 0s")
 
 
 def _show(result: "Report") -> None:
@@ -96,8 +105,9 @@ def _show(result: "Report") -> None:
         f"{result.succeeded} of {count(result.jobs, 'job')} succeeded in {elapsed}.",
         f"Jobs a second: {result.submitted_per_s:.2f} submitted, {result.finished_per_s:.2f} finished.",
         *(terminal.cell(f"  {n} x {why}", "red") for why, n in result.problems.items()),
+        *(f"Left out: {n:,} {why}." for why, n in result.left_out.items()),
         "",
         terminal.table(["", "MEAN", "MEDIAN", "P99"], overall),
         "",
-        terminal.table(["SERVICE", "SUCCEEDED", "MEAN WAIT", "MEAN COMPLETION", "MEDIAN", "P99"], services),
+        terminal.table(["JOBS", "SUCCEEDED", "MEAN WAIT", "MEAN COMPLETION", "MEDIAN", "P99"], services),
     )

@@ -2,11 +2,11 @@
 
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from hostler.cli import cluster, doctor, history, jobs, loadgen, submit
+from hostler.cli import cluster, doctor, history, jobs, loadgen, simulate, submit
 from hostler.cli.terminal import say
 from hostler.client import HostlerError
 from hostler.proto.problems import UserError
@@ -14,11 +14,17 @@ from hostler.proto.problems import UserError
 # As with `docker run`, so that Hostler's own failure is not taken for a job's exit code 1.
 RUN_FAILED = 125
 
-_STYLE = {"rich_markup_mode": None, "pretty_exceptions_enable": False, "no_args_is_help": True}
+_STYLE: dict[str, Any] = {
+    "rich_markup_mode": None,
+    "pretty_exceptions_enable": False,
+    "no_args_is_help": True,
+}
 _HELP = {"help_option_names": ["-h", "--help"]}
 
-app = typer.Typer(add_completion=False, context_settings=_HELP, **_STYLE)  # type: ignore[arg-type]
-_loadgen = typer.Typer(help="Put a generated load on a cluster.", **_STYLE)  # type: ignore[arg-type]
+app = typer.Typer(add_completion=False, context_settings=_HELP, **_STYLE)
+_loadgen = typer.Typer(
+    help="Play a trace or a generated load, on a live cluster or a simulated one.", **_STYLE
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -51,6 +57,7 @@ app.command()(doctor.doctor)
 app.command()(cluster.agent)
 app.command()(cluster.service)
 _loadgen.command()(loadgen.run)
+_loadgen.command(cls=simulate.Command)(simulate.simulate)
 app.add_typer(_loadgen, name="loadgen")
 
 

@@ -5,44 +5,48 @@
 # `gpus`, `gpu_memory` and `cpus` are shares: of a node's GPUs, of one card's memory, and of a node's
 # cores. So the mix fits any cluster. `every` and `runs_for` are means.
 
-news-feed:      # two-socket CPUs, daily, for many hours
-  every: 1d
-  runs_for: 10h
-  cpus: 0.25
-  epochs: 10
+cluster: 1x8x64
+duration: 90d
 
-facer:          # GPUs and one-socket CPUs, every so many photos, for seconds
-  every: 30m
-  runs_for: 20s
-  gpu_memory: 0.125
-  epochs: 3
+services:
+  news-feed:      # two-socket CPUs, daily, for many hours
+    every: 1d
+    runs_for: 10h
+    cpus: 0.25
+    epochs: 10
 
-lumos:          # GPUs, every few months, for many hours
-  every: 90d
-  runs_for: 16h
-  gpus: 1.0
-  epochs: 90
+  facer:          # GPUs and one-socket CPUs, every so many photos, for seconds
+    every: 30m
+    runs_for: 20s
+    gpu_memory: 0.125
+    epochs: 3
 
-search:         # hardware varies, hourly, for a few hours
-  every: 1h
-  runs_for: 2h
-  cpus: 0.1
-  epochs: 5
+  lumos:          # GPUs, every few months, for many hours
+    every: 90d
+    runs_for: 16h
+    gpus: 1.0
+    epochs: 90
 
-translation:    # GPUs, weekly, for days
-  every: 7d
-  runs_for: 2d
-  gpus: 0.5
-  epochs: 30
+  search:         # hardware varies, hourly, for a few hours
+    every: 1h
+    runs_for: 2h
+    cpus: 0.1
+    epochs: 5
 
-sigma:          # two-socket CPUs, several times a day, for a few hours
-  every: 6h
-  runs_for: 3h
-  cpus: 0.25
-  epochs: 100
+  translation:    # GPUs, weekly, for days
+    every: 7d
+    runs_for: 2d
+    gpus: 0.5
+    epochs: 30
 
-speech:         # GPUs, weekly, for many hours
-  every: 7d
-  runs_for: 18h
-  gpus: 0.25
-  epochs: 20
+  sigma:          # two-socket CPUs, several times a day, for a few hours
+    every: 6h
+    runs_for: 3h
+    cpus: 0.25
+    epochs: 100
+
+  speech:         # GPUs, weekly, for many hours
+    every: 7d
+    runs_for: 18h
+    gpus: 0.25
+    epochs: 20

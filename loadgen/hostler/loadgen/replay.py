@@ -7,27 +7,17 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
 
-from hostler.client import Client, Job, Node
-from hostler.loadgen.workloads import Arrival
-from hostler.proto.problems import UserError
+from hostler.client import Client, Job
+from hostler.loadgen.plans import Planned
 from hostler.proto.views import Problem
 
 _CONNECTIONS = 64
 _TRIES = 10
 _POLL_EVERY_S = 0.5
-_TRAINER = 'exec "$HOSTLER_PYTHON" -m hostler.loadgen.trainer'
-_MEMORY = "128MiB"
-
-
-class Planned(NamedTuple):
-    at_s: float
-    service: str
-    request: dict[str, Any]
 
 
 @dataclass
@@ -39,33 +29,6 @@ class Played:
     latency_s: float | None = None
     job: Job | None = None
     problem: str = "not submitted before the run was stopped"
-
-
-def plan(
-    arrivals: Sequence[Arrival], nodes: Sequence[Node], compress: float, rate: float | None
-) -> list[Planned]:
-    """Sizes each job to the largest ready node. With no GPU there, GPU jobs run on one core."""
-    ready = [node for node in nodes if node.state == "ready"]
-    if not ready:
-        raise UserError(f"0 of the cluster's {len(nodes)} nodes are ready")
-    node = max(ready, key=lambda node: (len(node.gpus), node.cpus))
-    alike = [gpu for gpu in node.gpus if gpu.model == node.gpus[0].model]
-    planned = []
-    for number, (at_s, name, run_s, service) in enumerate(arrivals):
-        request: dict[str, Any] = {
-            "name": f"{name}-{number + 1}",
-            "team": name,
-            "command": f"{_TRAINER} {run_s / compress:.4f} {service.epochs}",
-            "memory": _MEMORY,
-        }
-        if service.gpus and alike:
-            request["gpus"] = max(1, round(service.gpus * len(alike)))
-        elif service.gpu_memory and alike:
-            request["gpu_memory"] = f"{max(1, int(service.gpu_memory * alike[0].memory_mib))}MiB"
-        else:
-            request["cpus"] = max(1, round(service.cpus * node.cpus))
-        planned.append(Planned(number / rate if rate else at_s / compress, name, request))
-    return planned
 
 
 def play(

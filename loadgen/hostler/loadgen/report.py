@@ -1,7 +1,5 @@
 """What a run came to. Waits and completion times are the cluster's own, for the jobs that succeeded."""
 
-import math
-import statistics
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,14 +7,8 @@ from msgspec import Struct
 
 from hostler.client import Job, JobState, Node
 from hostler.loadgen.replay import Played
+from hostler.loadgen.spread import Spread, spread
 from hostler.proto.text import count
-
-
-class Spread(Struct, frozen=True):
-    mean: float
-    p50: float
-    p99: float
-    max: float
 
 
 class ServiceReport(Struct, frozen=True, kw_only=True):
@@ -34,19 +26,13 @@ class Report(ServiceReport, frozen=True, kw_only=True):
     finished_per_s: float
     submit_latency_s: Spread | None
     problems: dict[str, int]
+    left_out: dict[str, int]
     services: dict[str, ServiceReport]
 
 
-def spread(values: Sequence[float]) -> Spread | None:
-    """Percentiles by nearest rank."""
-    if not values:
-        return None
-    ordered = sorted(values)
-    p50, p99 = (ordered[math.ceil(share * len(ordered)) - 1] for share in (0.5, 0.99))
-    return Spread(statistics.fmean(ordered), p50, p99, ordered[-1])
-
-
-def summarise(workload: str, played: Sequence[Played], nodes: Sequence[Node]) -> Report:
+def summarise(
+    workload: str, played: Sequence[Played], nodes: Sequence[Node], left_out: dict[str, int]
+) -> Report:
     whole = _service(played)
     jobs = [each.job for each in played if each.job]
     moments = [at for job in jobs for at in (job.submitted_at, job.finished_at) if at]
@@ -75,6 +61,7 @@ def summarise(workload: str, played: Sequence[Played], nodes: Sequence[Node]) ->
         finished_per_s=whole.succeeded / elapsed_s if elapsed_s else 0.0,
         submit_latency_s=spread([each.latency_s for each in played if each.latency_s is not None]),
         problems=dict(problems.most_common(10)),
+        left_out=left_out,
         services={
             name: _service([each for each in played if each.service == name])
             for name in sorted({each.service for each in played})

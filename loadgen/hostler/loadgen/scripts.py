@@ -38,6 +38,13 @@ class Script(NamedTuple):
         began_s = self.ends_s[done - 1] if done else 0.0
         return done + (work_s - began_s) / (self.ends_s[done] - began_s)
 
+    def lines_s(self, from_s: float, first_line_s: float) -> list[float]:
+        """At how much work an attempt prints, last first: as it begins, soon after, and at each epoch."""
+        if not self.ends_s:
+            return []
+        lines_s = {from_s, from_s + first_line_s, *(end_s for end_s in self.ends_s[:-1] if end_s > from_s)}
+        return sorted((line_s for line_s in lines_s if line_s < self.run_s), reverse=True)
+
 
 def write(runs_s: Sequence[float], habits: Habits, seed: int) -> list[Script]:
     """Every job draws the same numbers whatever the habits, so that changing one changes nothing else."""

@@ -14,7 +14,18 @@ Mode = Literal["requeue", "suspend", "never"]
 Request = dict[str, Any]
 
 _CORES_WITHOUT_GPUS = 64
-_GPU_MEMORY_MIB = 40 * 1024
+GPU_MEMORY_MIB = 40 * 1024
+
+
+def cores_of(machine: Machine) -> int:
+    return machine.cpus or CORES_AS_A_GPU * machine.gpus or _CORES_WITHOUT_GPUS
+
+
+def size_class(gpus: float) -> str:
+    if gpus < 1:
+        return "part of a GPU" if gpus else "no GPU"
+    most = 1 << (int(gpus) - 1).bit_length()
+    return "1 GPU" if most == 1 else "2 GPUs" if most == 2 else f"{most // 2 + 1}-{most} GPUs"
 
 
 def nodes_of(machines: Sequence[Machine]) -> list[NodeInfo]:
@@ -22,14 +33,15 @@ def nodes_of(machines: Sequence[Machine]) -> list[NodeInfo]:
     nodes = []
     for number, machine in enumerate(machines, 1):
         name = f"n{number:04}"
-        model, memory_mib = machine.gpu_model or "GPU", machine.gpu_memory_mib or _GPU_MEMORY_MIB
+        model, memory_mib = machine.gpu_model or "GPU", machine.gpu_memory_mib or GPU_MEMORY_MIB
         gpus = tuple(
             Gpu(uuid=f"{name}-{index}", index=index, model=model, memory_mib=memory_mib)
             for index in range(machine.gpus)
         )
-        cpus = machine.cpus or CORES_AS_A_GPU * machine.gpus or _CORES_WITHOUT_GPUS
         ram_mib = machine.memory_mib or MAX_SIZE_MIB
-        nodes.append(NodeInfo(name=name, agent_id=name, cpus=cpus, memory_mib=ram_mib, gpus=gpus))
+        nodes.append(
+            NodeInfo(name=name, agent_id=name, cpus=cores_of(machine), memory_mib=ram_mib, gpus=gpus)
+        )
     return nodes
 
 

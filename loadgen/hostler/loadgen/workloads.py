@@ -3,29 +3,45 @@
 import heapq
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from typing import NamedTuple
 
 import msgspec
 
+from hostler.loadgen.sizing import cores_of
+from hostler.loadgen.traces.model import Machine, Trace, TraceJob
 from hostler.proto.documents import read_yaml
 from hostler.proto.problems import UserError
 from hostler.proto.text import quoted, suggest
 from hostler.proto.units import parse_duration
 
 MOST_JOBS = 100_000
-_NAMES = ("facebook",)
-_RUN_TIME_SIGMA = 0.25
+_NAMES = ("facebook", "lab")
 
 
 class Service(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`spread` is the standard deviation of the logarithm of its run times.
+
+    With `users`, that many people submit at random moments. Without, the service keeps to its schedule.
+    """
+
     every: str
     runs_for: str
     epochs: int
     gpus: float = 0.0
     gpu_memory: float = 0.0
     cpus: float = 0.0
+    spread: float = 0.25
+    users: int = 0
+
+
+class Workload(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The simulator plays it for `duration` on `cluster`, unless it is given others."""
+
+    cluster: str
+    duration: str
+    services: dict[str, Service]
 
 
 class Arrival(NamedTuple):
@@ -33,13 +49,30 @@ class Arrival(NamedTuple):
     name: str
     run_s: float
     service: Service
+    user: str | None = None
+
+    def on(self, machine: Machine) -> TraceJob:
+        """Sized to such nodes. If they have no GPU, a GPU job runs on one core."""
+        job, service = TraceJob(self.at_s, self.run_s, user=self.user), self.service
+        if service.gpus and machine.gpus:
+            return job._replace(gpus=max(1, round(service.gpus * machine.gpus)))
+        if service.gpu_memory and machine.gpus:
+            return job._replace(gpu_share=service.gpu_memory)
+        return job._replace(cpus=max(1, round(service.cpus * cores_of(machine))))
 
 
-def load(name: str) -> dict[str, Service]:
+def load(name: str) -> Workload:
     if name not in _NAMES:
         raise UserError(f"there is no workload {quoted(name)}; {suggest(name, _NAMES)}")
     document = read_yaml(files("hostler.loadgen").joinpath(f"{name}.yaml").read_bytes())
-    return msgspec.convert(document, dict[str, Service], strict=False)
+    return msgspec.convert(document, Workload, strict=False)
+
+
+def as_trace(name: str, arrivals: Sequence[Arrival], machines: Sequence[Machine]) -> Trace:
+    """Jobs are sized to the largest node. A service that has no users is one itself."""
+    largest = max(machines, key=lambda machine: (machine.gpus, cores_of(machine)))
+    jobs = [arrival.on(largest)._replace(user=arrival.user or arrival.name) for arrival in arrivals]
+    return Trace(name, "generated", jobs, {})
 
 
 def generate(
@@ -71,6 +104,10 @@ def _arrivals(name: str, service: Service, rng: random.Random, span_s: float) ->
     every_s, mean_run_s = parse_duration(service.every), parse_duration(service.runs_for)
     at_s = rng.uniform(0, min(every_s, span_s / 2))
     while True:
-        run_s = mean_run_s * rng.lognormvariate(-(_RUN_TIME_SIGMA**2) / 2, _RUN_TIME_SIGMA)
-        yield Arrival(at_s, name, run_s, service)
-        at_s += every_s * rng.uniform(0.9, 1.1)
+        run_s = mean_run_s * rng.lognormvariate(-(service.spread**2) / 2, service.spread)
+        if service.users:
+            yield Arrival(at_s, name, run_s, service, f"user-{rng.randrange(service.users) + 1}")
+            at_s += rng.expovariate(1 / every_s)
+        else:
+            yield Arrival(at_s, name, run_s, service)
+            at_s += every_s * rng.uniform(0.9, 1.1)

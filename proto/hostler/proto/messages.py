@@ -50,6 +50,7 @@ class Ranking(Struct, frozen=True, kw_only=True):
 
     `waiting` is in the order in which jobs go. Those `over_share` stand behind all of other users that are
     not. The `overdue` stand before all, each with the seconds for which it is then left to run.
+    An `ordinal` rank is only a place in line, and measures nothing.
     """
 
     seq: int
@@ -59,6 +60,7 @@ class Ranking(Struct, frozen=True, kw_only=True):
     running: dict[int, float]
     over_share: frozenset[int] = frozenset()
     overdue: dict[int, float] = {}
+    ordinal: bool = False
 
 
 class ExplainRank(Struct, frozen=True):

@@ -67,7 +67,9 @@ def _submit(state: State, event: e.Submitted) -> Outcome:
     shapes = tuple(role.shape for role in spec.roles for _ in range(role.count))
     queue = Queue(Account(spec.user, spec.team), shapes)
     size = Size.of(shapes)
-    job = state.jobs[state.last_job] = Job(state.last_job, spec, state.now, state.now, queue, size, size.weight)
+    job = state.jobs[state.last_job] = Job(
+        state.last_job, spec, state.now, state.now, queue, size, size.weight
+    )
     state.waiting.setdefault(job.queue, {})[job.id] = job
     state.accounts[queue.account] += 1
     if event.key is not None:

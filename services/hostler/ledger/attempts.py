@@ -37,6 +37,8 @@ def start(state: State, record_id: str, event: e.Started) -> None:
         attempt.members.append(member)
         node.members[key] = member
         node.books.add(job.id, booking)
+        if gpus and not job.attempts:
+            state.appetite = state.appetite.after(member.gpu_share, job.queue.members[index])
         node.changed_seq = state.seq
     if job.attempts:
         job.earlier = outlook(job, job.attempts[-1].progress, state.now)

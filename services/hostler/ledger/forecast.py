@@ -35,7 +35,11 @@ def outlook(job: Job, newest: Progress | None, now: float) -> Outlook:
     """An attempt that has shown no rate yet goes by the one before."""
     if newest is None or not job.attempts:
         return job.earlier
-    run_s, per_s, overrun_s = job.attempts[-1].run_s(now), newest.per_s or job.earlier.per_s, job.earlier.overrun_s
+    run_s, per_s, overrun_s = (
+        job.attempts[-1].run_s(now),
+        newest.per_s or job.earlier.per_s,
+        job.earlier.overrun_s,
+    )
     if newest.due_s is not None and run_s > newest.due_s:
         overrun_s += run_s - newest.due_s
     epoch_s = 1 / (newest.epochs * per_s) if per_s else 0.0

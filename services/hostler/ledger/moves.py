@@ -42,7 +42,7 @@ def run(state: State, job: Job, turn_s: float | None) -> None:
     move(state, job, JobState.RUNNING)
     job.attempts[-1].since, job.attempts[-1].turn_s = state.now, turn_s
     if turn_s is not None:
-        state.turns[job.queue] = Turn(state.now, job.weight * turn_s, bool(job.size.gpus))
+        state.turns[job.queue] = Turn(state.now, turn_s, job.weight, bool(job.size.gpus))
 
 
 def finish(state: State, job: Job, to: JobState, reason: str, at: float) -> None:

@@ -16,6 +16,8 @@ from hostler.proto.node import Gpu, NodeInfo
 HISTORY = 100
 # A job without GPUs is served, and measured against others, as if this many cores were one GPU.
 CORES_AS_A_GPU = 8
+# About how many of the latest members the cores and RAM that a GPU needs are learned from.
+APPETITE_MEMBERS = 1000
 
 
 class Account(NamedTuple):
@@ -206,11 +208,28 @@ class Job:
 
 
 class Turn(NamedTuple):
-    """When an overdue job started, and the service that it was promised."""
+    """When an overdue job started, and for how long it was to be left to run."""
 
     at: float
-    service: float
+    turn_s: float
+    weight: float
     on_gpus: bool
+
+
+class Appetite(NamedTuple):
+    """What the GPU jobs that started lately needed between them. Each counts a little less than the next."""
+
+    gpus: float = 0.0
+    cpus: float = 0.0
+    memory_mib: float = 0.0
+
+    def after(self, gpus: float, shape: Shape) -> "Appetite":
+        fading = 1 - 1 / APPETITE_MEMBERS
+        return Appetite(
+            fading * self.gpus + gpus,
+            fading * self.cpus + shape.least_cpus,
+            fading * self.memory_mib + shape.memory_mib,
+        )
 
 
 class Hold(NamedTuple):
@@ -237,11 +256,12 @@ class Node:
 
 @dataclass(slots=True)
 class State:
-    """`placed` are the jobs with a live attempt, the `suspended` among them. The `returned` wait for another.
+    """`placed` are the jobs with a live attempt, the `suspended` among them. The `returned` await another.
 
     `needed` is the service that finished jobs had, by size and user, with None for all users. For
-    fairness, `accounts` counts unfinished jobs, `served` is when each account last gave up room, `advanced` when a job of each queue last had
-    its first start, and `turns` when one that was overdue last got its turn.
+    fairness, `accounts` counts unfinished jobs, `served` is when each account last gave up room, `advanced`
+    when a job of each queue last had its first start, and `turns` when one that was overdue last got its
+    turn.
     """
 
     ledger: str = ""
@@ -264,6 +284,7 @@ class State:
     served: dict[Account, float] = field(default_factory=dict)
     advanced: dict[Queue, float] = field(default_factory=dict)
     turns: dict[Queue, Turn] = field(default_factory=dict)
+    appetite: Appetite = field(default_factory=Appetite)
     requeued_seq: int = 0
 
     @property

@@ -43,7 +43,7 @@ def allocate(
     most_starts: int = MOST_STARTS,
     explain: bool = True,
 ) -> Plan:
-    """`reports` are those of the nodes that were heard from just now. Without `explain`, no wait has a reason."""
+    """`reports` are those of the nodes that were just heard from. Without `explain`, no wait has a reason."""
     if not state.waiting and not state.suspended:
         return Plan([], Waits({}))
     floor = Floor(state, reports, offers, config.broker.reserve, now)
@@ -51,7 +51,9 @@ def allocate(
 
 
 class _Pass:
-    def __init__(self, floor: Floor, ranking: Ranking, config: Config, now: float, most_starts: int, explain: bool) -> None:
+    def __init__(
+        self, floor: Floor, ranking: Ranking, config: Config, now: float, most_starts: int, explain: bool
+    ) -> None:
         self._most_starts = most_starts
         self._most_reasons = _MOST_REASONS * explain
         self._most_own_reasons = _MOST_OWN_REASONS * explain
@@ -107,7 +109,9 @@ class _Pass:
             if len(self._reasons) < self._most_reasons + (blocks and bool(self._most_reasons)):
                 self._reasons[job.id] = reasons.explain(self._floor, self._preemptor, job)
             if blocks:
-                behind = f"waiting behind job {job.id} ({ranking.policy}), which is {self._reasons.get(job.id)}"
+                behind = (
+                    f"waiting behind job {job.id} ({ranking.policy}), which is {self._reasons.get(job.id)}"
+                )
                 return Plan(self._decisions, Waits(self._reasons, behind, job.id, self._own))
             full.add(job.queue)
         too_many = f"waiting for room, behind at least {_MOST_REASONS} jobs that are waiting too"

@@ -1,8 +1,8 @@
 """How well one member fits one node, or what it lacks there."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -10,11 +10,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hostler.ledger.books import Books
-from hostler.ledger.state import Job
+from hostler.ledger.state import Appetite, Job
 from hostler.placement.topology import closest, spread
 from hostler.proto import limits
 from hostler.proto.job import Member, Shape
 from hostler.proto.node import Gpu, NodeInfo
+
+# Less than this does not count against a node, so that best fit decides among those that are much alike.
+_LEAST_STRANDED_GPUS = 0.1
+_NO_APPETITE = Appetite()
 
 
 @dataclass(slots=True)
@@ -22,6 +26,7 @@ class Room:
     """A node during one pass. `gpus` are the healthy ones, and `offers` is None without a broker.
 
     `awaited` are the GPUs that suspended jobs need back, and that others therefore take last.
+    A room is replaced when its books change, so what was `tried` in it holds for all the jobs of a sweep.
     """
 
     info: NodeInfo
@@ -30,6 +35,8 @@ class Room:
     offers: Mapping[int, int] | None
     reserve_mib: int
     awaited: Collection[str] = ()
+    appetite: Appetite = _NO_APPETITE
+    tried: "dict[Need, tuple[Fit, ...]]" = field(default_factory=dict)
 
     @property
     def healthy(self) -> NodeInfo:
@@ -46,7 +53,7 @@ class Room:
         return len(self.info.gpus) - len(self.books.owners)
 
     def with_books(self, books: Books) -> "Room":
-        return Room(self.info, books, self.gpus, self.offers, self.reserve_mib, self.awaited)
+        return Room(self.info, books, self.gpus, self.offers, self.reserve_mib, self.awaited, self.appetite)
 
     def spare_mib(self, gpu: Gpu) -> int:
         """What one more tenant could have. Without the broker, a tenant gets only a card of its own."""
@@ -148,6 +155,7 @@ def fit(need: Need, room: Room) -> Fit:
     shape, info, books = need.shape, room.info, room.books
     free = room.free_gpus
     gpus: list[Gpu] = []
+    share: float = shape.gpus
     cost: tuple[int, ...]
 
     def awaited(gpu: Gpu) -> bool:
@@ -158,52 +166,35 @@ def fit(need: Need, room: Room) -> Fit:
         alike = min(enough, key=lambda alike: (alike[0].emulated, len(alike)))
         spare = [gpu for gpu in alike if not awaited(gpu)]
         gpus = closest(spare if len(spare) >= shape.gpus else alike, shape.gpus)
-        cost = (
-            gpus[0].emulated,
-            sum(map(awaited, gpus)),
-            len(free) == len(info.gpus),
-            spread(gpus),
-            len(free),
-        )
+        cost = (len(free) == len(info.gpus), spread(gpus), len(free))
     elif shape.gpu_memory_mib:
         roomy = [gpu for gpu in _cards(need, room) if room.spare_mib(gpu) >= shape.gpu_memory_mib]
-        card = min(roomy, key=lambda gpu: (gpu.emulated, awaited(gpu), gpu in free, room.spare_mib(gpu)))
-        gpus = [card]
-        cost = (
-            card.emulated,
-            awaited(card),
-            card in free,
-            len(free) == len(info.gpus),
-            room.spare_mib(card),
-            len(free),
+        card = min(
+            roomy,
+            key=lambda gpu: (gpu.emulated, awaited(gpu), gpu.uuid not in books.tenants, room.spare_mib(gpu)),
         )
+        gpus, share = [card], shape.gpu_memory_mib / card.memory_mib
+        cost = (card.uuid not in books.tenants, len(free) == len(info.gpus), room.spare_mib(card), len(free))
     else:
         # Cores beside a free GPU are worth more than cores elsewhere.
         cost = (bool(free), bool(info.gpus))
     member = Member(
         role=need.role,
         node=info.name,
-        gpus=tuple(gpu.uuid for gpu in gpus),
+        gpus=tuple([gpu.uuid for gpu in gpus]),
         gpu_memory_mib=shape.gpu_memory_mib,
-        cpus=shape.cpus or _even_share(room, shape.gpus or shape.gpu_memory_mib / gpus[0].memory_mib),
+        cpus=shape.cpus or _even_share(room, share, len(free)),
         memory_mib=shape.memory_mib,
     )
-    return Fit((*cost, not books.members, info.cpus - books.cpus, info.memory_mib - books.memory_mib), member)
+    first = (bool(gpus and gpus[0].emulated), sum(map(awaited, gpus)), _strands(room, free, share, member))
+    return Fit(
+        (*first, *cost, not books.members, info.cpus - books.cpus, info.memory_mib - books.memory_mib), member
+    )
 
 
 def place(needs: Sequence[Need], rooms: Mapping[str, Room]) -> tuple[Member, ...] | None:
     """A node of its own for every member, or none. A gang stays on one storage if it can."""
-    fits = {
-        need: sorted(
-            (
-                fit(need, room)
-                for room in rooms.values()
-                if room.most_gpus >= need.shape.gpus and need.allows(room.info) and not miss(need, room)
-            ),
-            key=lambda each: each.cost,
-        )
-        for need in set(needs)
-    }
+    fits = {need: sorted(_fits(need, rooms.values()), key=lambda each: each.cost) for need in set(needs)}
     storages = (rooms[each.member.node].info.storage for each in fits[needs[0]]) if len(needs) > 1 else ()
     for storage in [*dict.fromkeys(storages), None]:
         members: dict[str, Member] = {}
@@ -215,6 +206,41 @@ def place(needs: Sequence[Need], rooms: Mapping[str, Room]) -> tuple[Member, ...
         else:
             return tuple(members.values())
     return None
+
+
+def _fits(need: Need, rooms: Iterable[Room]) -> Iterator[Fit]:
+    for room in rooms:
+        if room.most_gpus >= need.shape.gpus:
+            if (found := room.tried.get(need)) is None:
+                fits = need.allows(room.info) and not miss(need, room)
+                found = room.tried[need] = (fit(need, room),) if fits else ()
+            yield from found
+
+
+def _strands(room: Room, free: Sequence[Gpu], gpus: float, member: Member) -> int:
+    """How much more of the node's GPUs would be left without the cores or the RAM that GPU jobs need.
+
+    It is less than nothing for a frugal job on a node that is short of them.
+    """
+    usual, info, books = room.appetite, room.info, room.books
+    if not usual.gpus:
+        return 0
+
+    def stranded(gpus: float, cpus: int, memory_mib: int) -> float:
+        return max(0.0, gpus - usual.gpus * min(cpus / usual.cpus, memory_mib / usual.memory_mib))
+
+    shared = (
+        [room.spare_mib(g) / g.memory_mib for g in room.gpus if g.uuid in books.tenants]
+        if books.tenants
+        else ()
+    )
+    left, cpus, memory_mib = (
+        len(free) + sum(shared),
+        info.cpus - books.cpus,
+        info.memory_mib - books.memory_mib,
+    )
+    after = stranded(left - gpus, cpus - member.cpus, memory_mib - member.memory_mib)
+    return round((after - stranded(left, cpus, memory_mib)) / _LEAST_STRANDED_GPUS)
 
 
 def _cards(need: Need, room: Room) -> Sequence[Gpu]:
@@ -233,12 +259,12 @@ def _free_by_model(need: Need, room: Room) -> Collection[list[Gpu]]:
     return by_model.values()
 
 
-def _even_share(room: Room, gpus: float) -> int:
+def _even_share(room: Room, gpus: float, free_gpus: int) -> int:
     """The cores of a `cpus: auto` job: its GPUs' part of the node's, and of those still free.
 
     An eighth of the cores is not shared out, so that a CPU job can start while every GPU is busy.
     """
     info = room.info
     shared_out = info.cpus - (info.cpus + 7) // 8
-    of_the_free = (info.cpus - room.books.cpus) * gpus / max(1, len(room.free_gpus))
+    of_the_free = (info.cpus - room.books.cpus) * gpus / max(1, free_gpus)
     return max(1, int(min(shared_out * gpus / len(info.gpus), of_the_free)))

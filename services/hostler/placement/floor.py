@@ -34,7 +34,9 @@ class Floor:
         self.turns: list[Job] = []
         self._bare: dict[str, Room] = {}
         self._held: dict[str, dict[int, Member]] = {}
-        awaited = {uuid for job in state.suspended.values() for uuid in job.attempts[-1].members[0].booking.gpus}
+        awaited = {
+            uuid for job in state.suspended.values() for uuid in job.attempts[-1].members[0].booking.gpus
+        }
         for name in sorted(state.nodes):
             node, report = state.nodes[name], reports.get(name)
             if report is None or node.silent_since is not None:
@@ -43,9 +45,13 @@ class Floor:
                 self.unavailable[name] = report.problem
             else:
                 faulty = [uuid for uuid, use in report.gpus.items() if use.fault]
-                healthy = [gpu for gpu in node.info.gpus if gpu.uuid not in faulty] if faulty else node.info.gpus
+                healthy = (
+                    [gpu for gpu in node.info.gpus if gpu.uuid not in faulty] if faulty else node.info.gpus
+                )
                 offered = None if offers is None else offers.capacity_mib.get(name, {})
-                self._bare[name] = Room(node.info, node.books, healthy, offered, reserve_mib, awaited)
+                self._bare[name] = Room(
+                    node.info, node.books, healthy, offered, reserve_mib, awaited, state.appetite
+                )
         self.rooms = dict(self._bare)
         stopping, running = JobState.STOPPING, JobState.RUNNING
         for job in state.placed.values():
@@ -133,7 +139,11 @@ class Floor:
     def after(self, name: str, leavers: Leavers, holders: Collection[int] = ()) -> Room:
         """The node once `leavers` have left, with nothing held for `holders`."""
         bare = self._bare[name]
-        held = {job: m for job, m in here.items() if job not in holders} if (here := self._held.get(name)) else {}
+        held = (
+            {job: m for job, m in here.items() if job not in holders}
+            if (here := self._held.get(name))
+            else {}
+        )
         if not held and not leavers:
             return bare
         books = bare.books.copy()
@@ -160,9 +170,11 @@ class Floor:
         return bare.with_books(books)
 
     def _own_books(self, name: str) -> Books:
-        """The ledger's own are used until the pass first changes them."""
-        if self._bare[name].books is self.state.nodes[name].books:
-            self._bare[name] = self._bare[name].with_books(self._bare[name].books.copy())
+        """To be changed. The ledger's own are used until the pass first does so."""
+        books = self._bare[name].books
+        self._bare[name] = self._bare[name].with_books(
+            books.copy() if books is self.state.nodes[name].books else books
+        )
         return self._bare[name].books
 
     def _refresh(self, name: str) -> None:

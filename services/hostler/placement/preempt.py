@@ -54,7 +54,9 @@ class Preemptor:
             return self._candidate(victim, way)
 
         def among(may_take: Callable[[Job, Job], bool]) -> Claim | None:
-            return self._claim(job, needs, self._scene(needs, [v for v in self._running(needs) if may_take(job, v)]), ready)
+            return self._claim(
+                job, needs, self._scene(needs, [v for v in self._running(needs) if may_take(job, v)]), ready
+            )
 
         if overdue:
             return among(self._may_ask)
@@ -212,7 +214,9 @@ class Preemptor:
 
     def _running(self, needs: Sequence[Need]) -> list[Job]:
         if place := needs[0].place:
-            return self._ranked([member.job for member in self._floor.state.nodes[place.node].members.values()])
+            return self._ranked(
+                [member.job for member in self._floor.state.nodes[place.node].members.values()]
+            )
         return self._ranked(self._ranking.running)
 
     def _outranked_by(self, job: Job, needs: Sequence[Need]) -> list[Job]:
@@ -247,10 +251,15 @@ class Preemptor:
         return Candidate(victim.id, way.image_mib, *self._price(victim.id, way.cost_s))
 
     def _price(self, victim: int, cost_s: float = 0.0) -> tuple[float, float]:
-        """Whether it is spared, and the service that the switch wastes against the rank that is put off by it."""
-        ranking = self._ranking
-        wasted = self._floor.state.jobs[victim].weight * (1 + cost_s + self._min_run_s)
-        return victim not in ranking.over_share, wasted / (1 + ranking.running[victim])
+        """Whether it is spared, and the service that the switch wastes against the rank that it puts off.
+
+        Where a rank is only a place in line, the last in line is the cheapest.
+        """
+        ranking, state = self._ranking, self._floor.state
+        spared, rank = victim not in ranking.over_share, ranking.running[victim]
+        if ranking.ordinal:
+            return spared, 1 / (1 + rank + victim / (1 + state.last_job))
+        return spared, state.jobs[victim].weight * (1 + cost_s + self._min_run_s) / (1 + rank)
 
     def _no_place_for(self, job: Job, way: Way) -> str | None:
         booking = job.attempts[-1].members[0].booking

@@ -42,4 +42,4 @@ def closest(free: Sequence[Gpu], wanted: int) -> list[Gpu]:
 
 def _all_alike(gpus: Sequence[Gpu]) -> bool:
     """No link joins any two, and no NUMA boundary parts them."""
-    return not any([gpu.nvlinks or gpu.numa != gpus[0].numa for gpu in gpus])
+    return not any(gpu.nvlinks or gpu.numa != gpus[0].numa for gpu in gpus)

@@ -45,19 +45,25 @@ class Suspects(NamedTuple):
     judge: Callable[[int], Candidate | None]
 
 
-def within_reach(floor: Floor, needs: Sequence[Need], suspects: Mapping[str, Sequence[MemberState]]) -> list[str]:
+def within_reach(
+    floor: Floor, needs: Sequence[Need], suspects: Mapping[str, Sequence[MemberState]]
+) -> list[str]:
     """The nodes that might have GPUs enough if all the suspects left, or none if they are too few."""
     fewest = min([need.shape.gpus for need in needs])
     names = [
         name
         for name in ([needs[0].place.node] if needs[0].place else floor.rooms)
         if name in floor.rooms
-        and floor.idle_gpus(name) + sum([len(m.gpus) for m in (*suspects.get(name, ()), *floor.leaving_from(name))]) >= fewest
+        and floor.idle_gpus(name)
+        + sum([len(m.gpus) for m in (*suspects.get(name, ()), *floor.leaving_from(name))])
+        >= fewest
     ]
     return names if len(names) >= len(needs) else []
 
 
-def claim(floor: Floor, job: int, needs: Sequence[Need], nodes: Sequence[str], suspects: Suspects) -> Claim | None:
+def claim(
+    floor: Floor, job: int, needs: Sequence[Need], nodes: Sequence[str], suspects: Suspects
+) -> Claim | None:
     """Jobs that are leaving anyway cost nothing. The members of a gang choose one after another.
 
     A node is searched only while it might still be the cheapest.
@@ -116,10 +122,16 @@ class _Search:
         self._lacking = need.shape.gpus - floor.idle_gpus(node)
         for member in floor.state.nodes[node].members.values() if taken or floor.leaving else ():
             if not member.parked and (member.job in floor.leaving or member.job in taken):
-                self._free.append(taken.get(member.job) or Candidate(member.job, floor.leaving[member.job], 0.0, 0.0))
+                self._free.append(
+                    taken.get(member.job) or Candidate(member.job, floor.leaving[member.job], 0.0, 0.0)
+                )
                 self._lacking -= len(member.gpus)
         self._suspects = sorted(
-            [(suspects.least(m.job), m.job, len(m.gpus)) for m in suspects.members.get(node, ()) if m.job not in taken]
+            [
+                (suspects.least(m.job), m.job, len(m.gpus))
+                for m in suspects.members.get(node, ())
+                if m.job not in taken
+            ]
         )
         self.chosen: list[Candidate] | None = None
         self.cost = self._least()
@@ -135,7 +147,9 @@ class _Search:
     def _least(self) -> Cost | None:
         if self._lacking <= 0:
             return 0.0, 0, 0.0
-        for number, gpus in enumerate(accumulate(sorted([each[2] for each in self._suspects], reverse=True)), 1):
+        for number, gpus in enumerate(
+            accumulate(sorted([each[2] for each in self._suspects], reverse=True)), 1
+        ):
             if gpus >= self._lacking:
                 prices = sorted([least[1] for least, _, _ in self._suspects])
                 return self._suspects[0][0][0], number, sum(prices[:number])

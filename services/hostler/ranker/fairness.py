@@ -8,11 +8,13 @@ from hostler.ledger.state import Account, Job, Queue, State, Turn
 
 # A job that has run for long may wait as long, up to this many times ranker.max_wait.
 MOST_PATIENCE = 24
-# An overdue job is then left to run for this part of the time that it had to wait. Turns of jobs that have
-# run before are spaced so that they take no more than this part of the cluster, either.
+# An overdue job is then left to run for this part of the time that it had to wait.
 TURN = 0.05
+# Turns of jobs that have run before are spaced so that they take this part of the cluster. But the next one
+# is never further off than the wait that earned the last, so a job that is overdue alone is not held up.
+TURNS_SHARE = 0.01
 _MOST_OVERDUE = 100
-_NEVER = Turn(-math.inf, 0.0, False)
+_NEVER = Turn(-math.inf, 0.0, 0.0, False)
 
 
 def over_share(state: State, running: Sequence[Job], waiting: Sequence[Job]) -> set[int]:
@@ -57,18 +59,23 @@ def due(state: State, job: Job, max_wait_s: float, now: float) -> tuple[float, f
 def _next_turn_at(state: State, on_gpus: bool) -> float:
     if not (turns := [turn for turn in state.turns.values() if turn.on_gpus == on_gpus]):
         return -math.inf
-    per_s = TURN * (state.capacity(on_gpus) or 1)
-    return max([turn.at + turn.service / per_s for turn in turns])
+    per_s = TURNS_SHARE * (state.capacity(on_gpus) or 1)
+    return max([turn.at + turn.turn_s * min(turn.weight / per_s, 1 / TURN) for turn in turns])
 
 
 def _may_be_overdue(state: State, now: float) -> Iterable[Job]:
-    """The first new job of each queue, those with room held, and jobs that have run if it is time for a turn."""
+    """The first new job of each queue, those with room held, and others if it is time for a turn."""
     yield from (job for jobs in state.waiting.values() if not (job := next(iter(jobs.values()))).attempts)
-    yield from (job for each, hold in state.holds.items() if not (job := state.jobs[each]).attempts or hold.overdue)
+    yield from (
+        job for each, hold in state.holds.items() if not (job := state.jobs[each]).attempts or hold.overdue
+    )
     spaced = [_next_turn_at(state, on_gpus) <= now for on_gpus in (False, True)]
     yield from [job for job in state.returned.values() if spaced[job.size.gpus > 0]]
     for job in state.suspended.values():
-        if spaced[job.size.gpus > 0] and state.nodes[job.attempts[-1].members[0].booking.node].silent_since is None:
+        if (
+            spaced[job.size.gpus > 0]
+            and state.nodes[job.attempts[-1].members[0].booking.node].silent_since is None
+        ):
             yield job
 
 

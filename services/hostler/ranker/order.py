@@ -42,7 +42,7 @@ def rank(
 
 def order(state: State, config: RankerConfig, ranks: Ranks, now: float, head: int = QUEUE_HEAD) -> Ranking:
     """Of each queue it takes the `head` that rank first."""
-    strict = POLICIES[config.policy].strict
+    _, strict, ordinal = POLICIES[config.policy]
     waiting = list(state.suspended)
     for queue in state.waiting.values():
         contenders = _contenders(state, queue, head)
@@ -54,7 +54,9 @@ def order(state: State, config: RankerConfig, ranks: Ranks, now: float, head: in
     if config.fairness and not strict:
         overdue = fairness.overdue(state, config.max_wait, now)
         if len(state.accounts) > 1:
-            over = fairness.over_share(state, *([state.jobs[job] for job in ids] for ids in (running, waiting)))
+            over = fairness.over_share(
+                state, *([state.jobs[job] for job in ids] for ids in (running, waiting))
+            )
             waiting.sort(key=over.__contains__)
     # The head of one queue may end before that of another begins. A strict order must have no such hole.
     waiting, running = waiting[: head if strict else MOST_RANKED], running[-MOST_RANKED:]
@@ -66,6 +68,7 @@ def order(state: State, config: RankerConfig, ranks: Ranks, now: float, head: in
         running=ranks.of(running),
         over_share=frozenset(over and over.intersection(waiting + running)),
         overdue=overdue,
+        ordinal=ordinal,
     )
 
 

@@ -78,11 +78,12 @@ def whole_run_s(job: JobView) -> float:
 class Policy(NamedTuple):
     rank: Callable[[JobView], float]
     strict: bool = False
+    ordinal: bool = False
 
 
 POLICIES = {
-    "fifo": Policy(fifo, strict=True),
-    "tiresias": Policy(tiresias),
+    "fifo": Policy(fifo, strict=True, ordinal=True),
+    "tiresias": Policy(tiresias, ordinal=True),
     "elas": Policy(elas),
     "elas-plus": Policy(elas_plus),
 }

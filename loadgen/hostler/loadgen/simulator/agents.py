@@ -1,6 +1,5 @@
 """Stand-ins for the node agents and their jobs. Only they know how long a job really takes."""
 
-import bisect
 import heapq
 import itertools
 import math
@@ -21,7 +20,7 @@ _NEVER = math.inf
 
 
 class Costs(NamedTuple):
-    """Seconds in which a job holds its room and does no work: before each attempt, and more after a preemption.
+    """Seconds in which a job holds its room and does no work: at each start, and for each preemption.
 
     A job's rate is known after it has worked for `first_line_s`.
     """
@@ -128,10 +127,10 @@ class Agents:
     def _start(self, job: Job, now: float) -> None:
         script, work_s = self._scripts[job.id], self._saved_s.pop(job.id, 0.0)
         idle_s = self._costs.start_s + (self._costs.restart_s if len(job.attempts) > 1 else 0.0)
-        run = self._runs[job.id] = _Run(job, script, job.attempts[-1].members, now, now + idle_s, work_s, idle_s)
-        if script.ends_s:
-            later = script.ends_s[bisect.bisect_right(script.ends_s, work_s) : -1]
-            run.lines_s = sorted({work_s, work_s + self._costs.first_line_s, *later}, reverse=True)
+        run = self._runs[job.id] = _Run(
+            job, script, job.attempts[-1].members, now, now + idle_s, work_s, idle_s
+        )
+        run.lines_s = script.lines_s(work_s, self._costs.first_line_s)
         self._work(run)
 
     def _work(self, run: _Run) -> None:
@@ -140,7 +139,7 @@ class Agents:
         self._report(run)
 
     def _plan_line(self, run: _Run) -> None:
-        if run.lines_s and run.lines_s[-1] < run.script.run_s:
+        if run.lines_s:
             self._plan(self._lines, run, run.began_at + run.lines_s[-1] - run.work_s, self._print)
 
     def _print(self, run: _Run, now: float) -> None:
@@ -184,5 +183,7 @@ class Agents:
             if news:
                 self.changed[member.booking.node] = None
 
-    def _plan(self, plans: list[tuple[float, int, int, _Run, _Step]], run: _Run, at: float, step: _Step) -> None:
+    def _plan(
+        self, plans: list[tuple[float, int, int, _Run, _Step]], run: _Run, at: float, step: _Step
+    ) -> None:
         heapq.heappush(plans, (at, next(self._numbers), run.version, run, step))

@@ -1,16 +1,19 @@
 """Puts a trace's jobs to admission."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from hostler.admission.policy import admit
+from hostler.ledger.books import Books
 from hostler.loadgen.simulator.ledger import Ledger
 from hostler.loadgen.sizing import Mode, Request, Sizer, nodes_of
-from hostler.loadgen.traces.model import Machine, TraceJob
+from hostler.loadgen.traces.model import Machine, Trace, TraceJob, describe_left_out
+from hostler.placement.fit import Need, Room, place
 from hostler.proto.config import Config
 from hostler.proto.job import JobSpec
-from hostler.proto.problems import RefusedError
+from hostler.proto.problems import RefusedError, UserError
 
 NOBODY = "unknown"
 _TOO_BIG = {
@@ -22,17 +25,24 @@ _TOO_BIG = {
 }
 
 
+def kind_of(job: TraceJob) -> TraceJob:
+    """All that admission could see of it."""
+    return job._replace(submit_s=0, run_s=0, id=None, waited_s=None)
+
+
 class Door:
-    """`modes` say how jobs on one node, and how gangs, make way. Admission's answers depend only on the nodes,
-    so each request is put to it once.
+    """`modes` say how jobs on one node, and how gangs, make way.
+
+    Admission's answers depend only on the nodes, so each request is put to it once.
     """
 
     def __init__(self, machines: Sequence[Machine], config: Config, modes: tuple[Mode, Mode]) -> None:
         self.nodes = nodes_of(machines)
         self._state = Ledger(self.nodes).state
+        self._rooms = {n.name: Room(n, Books(), n.gpus, None, config.broker.reserve) for n in self.nodes}
         self._config = config
         self._modes = modes
-        self._sizer = Sizer(
+        self.sizer = Sizer(
             self.nodes,
             config.broker.reserve,
             counts_cores=all(machine.cpus for machine in machines),
@@ -40,12 +50,21 @@ class Door:
         )
         self._answers: dict[TraceJob, JobSpec | str] = {}
 
+    def sift(self, trace: Trace) -> Trace:
+        """Only the jobs that could run here. The others are counted."""
+        answers = list(map(self.admit, trace.jobs))
+        jobs = [job for job, answer in zip(trace.jobs, answers, strict=True) if not isinstance(answer, str)]
+        left_out = dict(Counter(trace.left_out) + Counter(each for each in answers if isinstance(each, str)))
+        if not jobs:
+            raise UserError(f"no job of {trace.name} can run on this cluster: {describe_left_out(left_out)}")
+        return trace._replace(jobs=jobs, left_out=left_out)
+
     def admit(self, job: TraceJob) -> JobSpec | str:
         """A sentence says why it is left out."""
-        kind = job._replace(submit_s=0, run_s=0, id=None, waited_s=None)
+        kind = kind_of(job)
         if kind not in self._answers:
             try:
-                self._answers[kind] = self._spec(self._sizer.requests(kind))
+                self._answers[kind] = self._spec(self.sizer.requests(kind))
             except RefusedError as error:
                 more = _TOO_BIG.get(error.refusal.field or "")
                 self._answers[kind] = f"too big for the cluster ({more})" if more else f"refused: {error}"
@@ -56,4 +75,8 @@ class Door:
         gang = len(requests) > 1 or requests[0]["nodes"] > 1
         common = {"command": "train", "preempt": self._modes[gang]}
         specs = [admit(self._state, self._config, NOBODY, request | common).spec for request in requests]
-        return replace(specs[0], roles=tuple(spec.roles[0] for spec in specs))
+        roles = tuple(spec.roles[0] for spec in specs)
+        needs = [Need(number, role.shape) for number, role in enumerate(roles) for _ in range(role.count)]
+        if len(roles) > 1 and not place(needs, self._rooms):
+            raise RefusedError("its parts do not fit together", "nodes")
+        return replace(specs[0], roles=roles)

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hostler.broker.policy import offer
@@ -12,6 +12,7 @@ from hostler.loadgen.scripts import Script
 from hostler.loadgen.simulator.agents import Agents, Costs
 from hostler.loadgen.simulator.ledger import Ledger
 from hostler.loadgen.simulator.ranks import KeptRanks
+from hostler.loadgen.simulator.results import Moment
 from hostler.placement.allocate import allocate
 from hostler.placement.observe import observe
 from hostler.proto import events as e
@@ -25,20 +26,13 @@ from hostler.ranker.order import order
 _MOST_STARTS = 8
 # Ranks drift even when nothing happens. A pass is made at least once in this many times ranker.min_run.
 _TICK = 10
+_STUCK_S = 30 * 86400
 
 
 class Arrival(NamedTuple):
     at_s: float
     spec: JobSpec
     script: Script
-
-
-class Moment(NamedTuple):
-    """From here until the next, so many GPUs were booked and so many jobs waited."""
-
-    at_s: float
-    gpus: float
-    waiting: int
 
 
 class Engine:
@@ -58,29 +52,34 @@ class Engine:
         self._ranking: Ranking | None = None
         self.passes = 0
 
-    def run(self, arrivals: Sequence[Arrival]) -> State:
-        """Job n of the state is the nth arrival."""
+    def run(self, arrivals: Sequence[Arrival], on_ended: Callable[[int], None] = lambda _: None) -> State:
+        """Job n of the state is the nth arrival. `on_ended` hears how many jobs have ended so far."""
         state, agents = self._state, self._agents
         upcoming = [*reversed(arrivals)]
         while upcoming or state.placed or state.waiting:
-            now = min(upcoming[-1].at_s if upcoming else math.inf, agents.next_at(), self._wake_at())
-            if now == math.inf:
-                break
-            seq = state.seq
+            due_at = min(upcoming[-1].at_s if upcoming else math.inf, agents.next_at())
+            now, seq = min(due_at, self._wake_at()), state.seq
+            if due_at == math.inf and now > state.now + _STUCK_S:
+                raise RuntimeError(f"jobs wait on an idle cluster, {state.now:.0f} s into the trace")
             self._ranks.forget(agents.advance(now))
             self._hear(now)
             while upcoming and upcoming[-1].at_s <= now:
                 arrival = upcoming.pop()
                 agents.expect(self.ledger.submit(arrival.spec, now), arrival.script)
-            if not self._may_be_taken(self._ripe(now), now) and state.seq == seq and now < self._passed_at + self._tick_s:
-                continue
-            while (state.waiting or state.suspended) and self._pass(now):
-                pass
-            gpus = sum([len(node.books.owners) + len(node.books.tenants) for node in state.nodes.values()])
-            moment = Moment(now, gpus, state.pending + len(state.suspended))
-            if not self.moments or self.moments[-1][1:] != moment[1:]:
-                self.moments.append(moment)
+            ripe = self._ripe(now)
+            if state.seq > seq or now >= self._passed_at + self._tick_s or self._may_be_taken(ripe, now):
+                while (state.waiting or state.suspended) and self._pass(now):
+                    pass
+                self._note(now)
+                on_ended(state.last_job - state.pending - len(state.placed))
         return state
+
+    def _note(self, now: float) -> None:
+        state = self._state
+        gpus = sum([len(node.books.owners) + len(node.books.tenants) for node in state.nodes.values()])
+        moment = Moment(now, gpus, state.pending + len(state.suspended))
+        if not self.moments or self.moments[-1][1:] != moment[1:]:
+            self.moments.append(moment)
 
     def _pass(self, now: float) -> bool:
         """Whether another could do more."""
@@ -110,7 +109,12 @@ class Engine:
     def _wake_at(self) -> float:
         """When a pass might do something though no job has come or gone."""
         state = self._state
-        if not (state.waiting or state.suspended) or not state.placed or not self._ranking or self._ranking.strict:
+        if (
+            not (state.waiting or state.suspended)
+            or not state.placed
+            or not self._ranking
+            or self._ranking.strict
+        ):
             return math.inf
         return min(self._young[0][0] if self._young else math.inf, self._passed_at + self._tick_s)
 
@@ -135,6 +139,8 @@ class Engine:
         if not ripe or last is None or last.over_share or self._state.holds:
             return bool(ripe)
         ranks = self._ranks.at(now)
-        waiting = (rank for job, rank in last.waiting.items() if self._state.jobs[job].state != JobState.RUNNING)
+        waiting = (
+            rank for job, rank in last.waiting.items() if self._state.jobs[job].state != JobState.RUNNING
+        )
         first = next(waiting, math.inf)
         return any(job.attempts[-1].turn_s for job in ripe) or first < max([ranks[job.id] for job in ripe])

@@ -45,7 +45,9 @@ class KeptRanks:
         if self._oracle:
             self._keep(job_id, 0.0)
             return job.weight * self._agents.left_s(job_id, now)
-        seen = view(self._state, job, newest_progress(job, self._agents.reports.get), self._config.min_run, now)
+        seen = view(
+            self._state, job, newest_progress(job, self._agents.reports.get), self._config.min_run, now
+        )
         if seen.running:
             span_s = seen.run_s if seen.forecast is None else min(seen.run_s, seen.forecast.left_s)
             self._keep(job_id, max(self._config.min_run, STALENESS * span_s) if STALENESS else 0.0)

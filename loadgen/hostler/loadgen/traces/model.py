@@ -38,6 +38,10 @@ class Trace(NamedTuple):
     began: datetime | None = None
 
 
+def describe_left_out(causes: Mapping[str, int]) -> str:
+    return ", ".join(f"{number:,} {cause}" for cause, number in causes.items())
+
+
 class Machine(NamedTuple):
     """One node of a cluster. None is "not given"."""
 

@@ -1,17 +1,15 @@
 """From a file to a Trace."""
 
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from itertools import groupby
 from pathlib import Path
 
 from hostler.loadgen.traces import slurm
 from hostler.loadgen.traces.entries import NEVER_STARTED, REPEATED, Entry, read_entries, read_needs
 from hostler.loadgen.traces.formats import HOSTLER, SACCT, open_table
-from hostler.loadgen.traces.model import Trace, TraceJob
+from hostler.loadgen.traces.model import Trace, TraceJob, describe_left_out
 from hostler.loadgen.traces.table import Table
 from hostler.loadgen.traces.times import FIRST_DATE_S, DateOrder, read_times
 from hostler.loadgen.traces.values import label
@@ -39,12 +37,12 @@ def read_trace(
             left_out[entry.cause] += entry.jobs
     causes = dict(sorted(left_out.items(), key=lambda item: (-item[1], item[0])))
     if not jobs:
-        why = ", ".join(f"{number:,} {cause}" for cause, number in causes.items())
+        why = describe_left_out(causes)
         raise UserError(f"{path} has no job that ran to its end: {why}" if why else f"{path} has no jobs")
     first = min(job.submit_s for job in jobs)
     jobs = [TraceJob(round(job.submit_s - first, 6), *job[1:]) for job in jobs]
     began = datetime.fromtimestamp(first, UTC) if first >= FIRST_DATE_S else None
-    return Trace(label(path.name), table.format, _in_order(jobs), causes, began)
+    return Trace(label(path.name), table.format, sorted(jobs, key=_place_in_line), causes, began)
 
 
 def _check_columns(table: Table) -> None:
@@ -82,15 +80,8 @@ def _without_repeats(entries: Iterable[Entry]) -> Iterator[Entry]:
         seen.add(entry)
 
 
-def _in_order(jobs: Iterable[TraceJob]) -> list[TraceJob]:
-    """Neither the order of the rows nor a job's run time says who is first."""
-    ordered: list[TraceJob] = []
-    for _, group in groupby(sorted(jobs, key=lambda job: job.submit_s), lambda job: job.submit_s):
-        tied = list(group)
-        ordered += sorted(tied, key=_tie_break) if len(tied) > 1 else tied
-    return ordered
-
-
-def _tie_break(job: TraceJob) -> tuple[list[str | int], bytes]:
-    natural = [int(part) if at % 2 else part for at, part in enumerate(_DIGITS.split(job.id or ""))]
-    return natural, hashlib.blake2b(repr(tuple(job)).encode(), digest_size=8).digest()
+def _place_in_line(job: TraceJob) -> tuple[float, list[str | int]]:
+    """Of jobs with one submit time and no ids, only the order of the rows says which came first."""
+    return job.submit_s, [
+        int(part) if at % 2 else part for at, part in enumerate(_DIGITS.split(job.id or ""))
+    ]

@@ -1,0 +1,201 @@
+"""What a simulation came to: job by job, and in the figures that are shown."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from hostler.loadgen.sizing import size_class
+from hostler.loadgen.spread import percentile
+
+RECORDED = "recorded"
+# A job has won or lost only if its completion time changed by more than this part, and by this long.
+_MARGIN, _MARGIN_S = 0.05, 1.0
+
+
+class Outcome(NamedTuple):
+    """`gpus` is a fraction for a share of a card. `wait_s` is the completion time less the job's own run."""
+
+    user: str
+    gpus: float
+    submit_s: float
+    run_s: float
+    wait_s: float
+    preemptions: int
+
+    @property
+    def jct_s(self) -> float:
+        return self.run_s + self.wait_s
+
+
+class Moment(NamedTuple):
+    """From here until the next, so many GPUs were booked and so many jobs waited."""
+
+    at_s: float
+    gpus: int
+    waiting: int
+
+
+class Run(NamedTuple):
+    """Every run of a study has the same jobs, in the same order. The recorded one has no `moments`."""
+
+    policy: str
+    guarded: bool
+    outcomes: Sequence[Outcome]
+    moments: Sequence[Moment]
+
+
+class Waits(Struct, frozen=True):
+    jobs: int
+    mean_jct_s: float
+    mean_wait_s: float
+    p99_wait_s: float
+    max_wait_s: float
+
+
+class Summary(Waits, frozen=True):
+    """`gpu_use` is the share of GPU time that was booked, from the first submission to the last."""
+
+    median_jct_s: float
+    preemptions: int
+    gpu_use: float | None
+    fairness_guards: bool
+    by_size: dict[str, Waits]
+    by_user: dict[str, Waits]
+
+
+class Duel(Struct, frozen=True):
+    """One policy against another. `gain` is in mean completion time, and the rest counts jobs."""
+
+    gain: float | None
+    sooner: int
+    same: int
+    later: int
+    worst_delay_s: float
+
+
+class Cluster(Struct, frozen=True):
+    """`load` is the work submitted over what the cluster could do meanwhile, in GPUs or else in cores."""
+
+    nodes: int
+    gpus: int
+    load: float
+
+
+class Sized(Struct, frozen=True):
+    cluster: Cluster
+    policies: dict[str, Waits]
+
+
+class Study(NamedTuple):
+    """`assumptions` are sentences. `runs` begin with the recorded one, if the trace has its waits."""
+
+    trace: str
+    format: str
+    began: datetime | None
+    left_out: dict[str, int]
+    cluster: Cluster
+    assumptions: list[str]
+    runs: list[Run]
+    sweep: list[Sized]
+
+    @property
+    def subject(self) -> Run:
+        """The policy that the others are compared with: the last that could really be run."""
+        return next(
+            (run for run in reversed(self.runs) if run.policy not in ("oracle", RECORDED)), self.runs[-1]
+        )
+
+
+class Figures(Struct, frozen=True, kw_only=True):
+    """The JSON of `hostler loadgen simulate`. Public: fields are only ever added."""
+
+    kind: str = "simulated"
+    trace: str
+    format: str
+    left_out: dict[str, int]
+    cluster: Cluster
+    assumptions: list[str]
+    policies: dict[str, Summary]
+    recorded: Summary | None
+    subject: str
+    against: dict[str, Duel]
+    sweep: list[Sized]
+
+
+def figures(study: Study) -> Figures:
+    summaries = {run.policy: summarise(run, study.cluster.gpus) for run in study.runs}
+    return Figures(
+        trace=study.trace,
+        format=study.format,
+        left_out=study.left_out,
+        cluster=study.cluster,
+        assumptions=study.assumptions,
+        recorded=summaries.pop(RECORDED, None),
+        policies=summaries,
+        subject=study.subject.policy,
+        against={run.policy: duel(study.subject, run) for run in study.runs if run is not study.subject},
+        sweep=study.sweep,
+    )
+
+
+def waits(outcomes: Sequence[Outcome]) -> Waits:
+    waits_s = sorted(each.wait_s for each in outcomes)
+    mean_jct_s = statistics.fmean(each.jct_s for each in outcomes)
+    return Waits(len(outcomes), mean_jct_s, statistics.fmean(waits_s), percentile(waits_s, 0.99), waits_s[-1])
+
+
+def summarise(run: Run, gpus: int) -> Summary:
+    whole = waits(run.outcomes)
+    by_size = grouped(sorted(run.outcomes, key=lambda each: each.gpus), lambda each: size_class(each.gpus))
+    by_user = grouped(sorted(run.outcomes, key=lambda each: each.user), lambda each: each.user)
+    return Summary(
+        **asdict(whole),
+        median_jct_s=percentile(sorted(each.jct_s for each in run.outcomes), 0.5),
+        preemptions=sum(each.preemptions for each in run.outcomes),
+        gpu_use=_gpu_use(run, gpus),
+        fairness_guards=run.guarded,
+        by_size={name: waits(group) for name, group in by_size.items()},
+        by_user={name: waits(group) for name, group in by_user.items()},
+    )
+
+
+def duel(subject: Run, other: Run) -> Duel:
+    pairs = list(zip(subject.outcomes, other.outcomes, strict=True))
+    verdicts = [verdict(ours, theirs) for ours, theirs in pairs]
+    ours_s, theirs_s = (sum(each.jct_s for each in run.outcomes) for run in (subject, other))
+    return Duel(
+        gain=theirs_s / ours_s if ours_s else None,
+        sooner=verdicts.count(-1),
+        same=verdicts.count(0),
+        later=verdicts.count(1),
+        worst_delay_s=max(0.0, *(ours.wait_s - theirs.wait_s for ours, theirs in pairs)),
+    )
+
+
+def verdict(ours: Outcome, theirs: Outcome) -> int:
+    """-1 if the job ended sooner with us, 1 if later, and 0 if at much the same time."""
+    change_s = ours.wait_s - theirs.wait_s
+    if abs(change_s) <= max(_MARGIN_S, _MARGIN * theirs.jct_s):
+        return 0
+    return 1 if change_s > 0 else -1
+
+
+def grouped(outcomes: Sequence[Outcome], key: Callable[[Outcome], str]) -> dict[str, list[Outcome]]:
+    groups = defaultdict(list)
+    for each in outcomes:
+        groups[key(each)].append(each)
+    return dict(groups)
+
+
+def _gpu_use(run: Run, gpus: int) -> float | None:
+    if not (run.moments and gpus):
+        return None
+    until_s = run.outcomes[-1].submit_s or run.moments[-1].at_s
+    spans = zip(run.moments, run.moments[1:], strict=False)
+    booked = sum(a.gpus * (min(b.at_s, until_s) - a.at_s) for a, b in spans if a.at_s < until_s)
+    return booked / (gpus * until_s) if until_s else 0.0

@@ -1,0 +1,74 @@
+"""How loaded a cluster is by a trace, and how large one must be for a given load."""
+
+import bisect
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from hostler.loadgen.simulator.door import Door, kind_of
+from hostler.loadgen.simulator.results import Cluster
+from hostler.loadgen.sizing import GPU_MEMORY_MIB, cores_of
+from hostler.loadgen.traces.model import Machine, TraceJob
+from hostler.proto import limits
+
+USUAL_LOAD = 0.85
+_USUAL_GPUS = 8
+
+DoorOf = Callable[[Sequence[Machine]], Door]
+
+
+def describe(jobs: Sequence[TraceJob], machines: Sequence[Machine]) -> Cluster:
+    on_gpus, demand = _demand(jobs, machines)
+    return Cluster(len(machines), sum(each.gpus for each in machines), demand / _supply(machines, on_gpus))
+
+
+def usual_cluster(jobs: Sequence[TraceJob], door_of: DoorOf) -> list[Machine]:
+    on_gpus, _ = _demand(jobs, [])
+    machine = Machine(_USUAL_GPUS if on_gpus else 0)
+    admit = door_of([machine] * limits.GANG_NODES).admit
+    return for_load(
+        [job for job in jobs if not isinstance(admit(job), str)] or jobs[:1], [machine], USUAL_LOAD, door_of
+    )
+
+
+def for_load(
+    jobs: Sequence[TraceJob], like: Sequence[Machine], load: float, door_of: DoorOf
+) -> list[Machine]:
+    """The fewest nodes, mixed `like` these, that keep the load down to this and have room for every job."""
+    pool, (on_gpus, demand), kinds = _pool(like), _demand(jobs, like), set(map(kind_of, jobs))
+
+    def holds_all(nodes: int) -> bool:
+        admit = door_of(pool[:nodes]).admit
+        return not any(isinstance(admit(kind), str) for kind in kinds)
+
+    def least(enough: Callable[[int], bool], nodes: int) -> int:
+        most = nodes
+        while most < len(pool) and not enough(most):
+            most = min(len(pool), 2 * most)
+        return bisect.bisect_left(range(most), True, nodes, key=enough)
+
+    nodes = least(holds_all, least(lambda nodes: demand <= load * _supply(pool[:nodes], on_gpus), 1))
+    return list(like) if nodes == len(like) else pool[:nodes]
+
+
+def _pool(like: Sequence[Machine]) -> list[Machine]:
+    """Any first part of it has the kinds of node in the same proportions, as nearly as it can."""
+    counts = Counter(like)
+    places = (
+        ((number + 0.5) / count, -machine.gpus, order, machine)
+        for order, (machine, count) in enumerate(counts.items())
+        for number in range(count * limits.NODES // len(like) + 1)
+    )
+    return [place[-1] for place in sorted(places)][: limits.NODES]
+
+
+def _demand(jobs: Sequence[TraceJob], machines: Sequence[Machine]) -> tuple[bool, float]:
+    """Whether it is in GPUs or in cores, and how many are needed on average while jobs arrive."""
+    card_mib = max((each.gpu_memory_mib or 0 for each in machines), default=0) or GPU_MEMORY_MIB
+    gpus = [job.gpus or job.gpu_share or job.gpu_memory_mib / card_mib for job in jobs]
+    sizes = gpus if any(gpus) else [job.cpus or 1 for job in jobs]
+    span_s = max(jobs[-1].submit_s - jobs[0].submit_s, *(job.run_s for job in jobs)) or 1.0
+    return any(gpus), sum(size * job.run_s for size, job in zip(sizes, jobs, strict=True)) / span_s
+
+
+def _supply(machines: Sequence[Machine], on_gpus: bool) -> int:
+    return sum(each.gpus if on_gpus else cores_of(each) for each in machines)
