@@ -148,7 +148,11 @@ class _Pass:
     def _is_hopeless(self, job: Job, overdue: bool) -> bool:
         """A quick answer for most of the jobs that wait on a full cluster."""
         floor = self._floor
-        if overdue or floor.holds or floor.leaving or self._preemptor.might_outrank(job):
+        if overdue or job.id in floor.holds:
+            return False
+        if job.id in self._state.suspended:
+            return self._preemptor.is_shut_out(job)
+        if self._open_until or floor.leaving or self._preemptor.might_outrank(job):
             return False
         self._peak = self._peak or Peak(floor.rooms.values())
         return job.queue.members[0].gpus > self._peak.gpus

@@ -1,5 +1,6 @@
 """The cluster as one pass sees it: what is booked, what the pass has started, and what is held for whom."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from hostler.ledger.books import Books
@@ -34,9 +35,9 @@ class Floor:
         self.turns: list[Job] = []
         self._bare: dict[str, Room] = {}
         self._held: dict[str, dict[int, Member]] = {}
-        awaited = {
-            uuid for job in state.suspended.values() for uuid in job.attempts[-1].members[0].booking.gpus
-        }
+        self.awaited = awaited = Counter(
+            [uuid for job in state.suspended.values() for uuid in job.attempts[-1].members[0].booking.gpus]
+        )
         for name in sorted(state.nodes):
             node, report = state.nodes[name], reports.get(name)
             if report is None or node.silent_since is not None:
@@ -103,6 +104,10 @@ class Floor:
             if not wanted:
                 return True
         return False
+
+    def owners(self, node: str) -> Mapping[str, int]:
+        """Who has each whole GPU, or was given it in this pass."""
+        return room.books.owners if (room := self._bare.get(node)) else {}
 
     def idle_gpus(self, node: str) -> int:
         """Those that the ledger has no booking for, whatever this pass has done."""

@@ -115,6 +115,17 @@ class Preemptor:
             return None
         return way
 
+    def is_shut_out(self, job: Job) -> bool:
+        """Whether a GPU that a suspended job needs back is with a job that it has no claim on."""
+        floor, booking = self._floor, job.attempts[-1].members[0].booking
+        owners, surplus = floor.owners(booking.node), bool(self._ranking.over_share)
+        for uuid in booking.gpus:
+            if (owner := owners.get(uuid)) and owner not in floor.leaving:
+                other = floor.state.jobs[owner]
+                if not (self.outranks(job, other) or (surplus and other.queue.account in self._surplus(job))):
+                    return True
+        return False
+
     def has_to_end(self, job: Job, other: Job) -> bool:
         """Whether `job` can count on the room of a running job only when that one is over."""
         if other.state != JobState.RUNNING:
