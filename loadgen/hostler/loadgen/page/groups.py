@@ -1,0 +1,62 @@
+"""Waits by the size of the job, and by user."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from hostler.loadgen.page import charts
+from hostler.loadgen.page.markup import Child, Html, joined, note, section, table, tag, user
+from hostler.loadgen.page.policies import key, paint, summaries
+from hostler.loadgen.simulator.results import Figures, Study, Waits, waits
+from hostler.proto.text import count
+from hostler.proto.units import format_duration
+
+MOST_USERS = 12
+
+Row = tuple[Child, Mapping[str, Waits]]
+
+
+def by_size(figures: Figures) -> Html:
+    policies = summaries(figures)
+    rows = [
+        (size, {name: each.by_size[size] for name, each in policies.items()})
+        for size in policies[figures.subject].by_size
+    ]
+    return section("Waits by job size", _tables("Size", rows, figures.subject))
+
+
+def by_user(study: Study, figures: Figures) -> Html:
+    policies = summaries(figures)
+    users = policies[figures.subject].by_user
+    if len(users) == 1:
+        return section("Waits by user", tag("p", "The trace does not tell one user's jobs from another's."))
+    busiest = sorted(users, key=lambda name: -users[name].jobs)
+    shown = busiest if len(busiest) <= MOST_USERS + 1 else busiest[:MOST_USERS]
+    rows: list[Row] = [
+        (user(name), {policy: each.by_user[name] for policy, each in policies.items()}) for name in shown
+    ]
+    if rest := set(busiest[len(shown) :]):
+        together = {run.policy: waits([o for o in run.outcomes if o.user in rest]) for run in study.runs}
+        rows.append((tag("em", count(len(rest), "other user")), together))
+    return section(
+        "Waits by user", note("Those with the most jobs come first."), _tables("User", rows, figures.subject)
+    )
+
+
+def _tables(heading: str, rows: Sequence[Row], subject: str) -> Html:
+    def one(caption: str, value: Callable[[Waits], float]) -> Html:
+        longest_s = max(1.0, *(value(each) for _, policies in rows for each in policies.values()))
+        cells = (
+            [
+                name,
+                f"{policies[subject].jobs:,}",
+                *(_cell(policy, value(each), longest_s) for policy, each in policies.items()),
+            ]
+            for name, policies in rows
+        )
+        return table(caption, [heading, "Jobs", *map(key, rows[0][1])], cells)
+
+    both = one("Mean wait", lambda each: each.mean_wait_s), one("p99 wait", lambda each: each.p99_wait_s)
+    return tag("div", *both, class_="bars")
+
+
+def _cell(policy: str, wait_s: float, longest_s: float) -> Html:
+    return joined(format_duration(wait_s), charts.bar((paint(policy), wait_s / longest_s)))
