@@ -31,9 +31,9 @@ format: $(VENV)/.dev
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
-# What needs root, Docker or PyTorch. A check that cannot run here says why it skips.
+# What needs root, Docker, PyTorch or Chromium. A check that cannot run here says why it skips.
 test-system: $(VENV)/.dev torch
-	$(PIP) lightning transformers accelerate
+	$(PIP) lightning transformers accelerate playwright
 	$(BIN)/pytest tests/system
 
 bench: install

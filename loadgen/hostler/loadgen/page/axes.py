@@ -55,10 +55,10 @@ def sizes(title: str, tried: Sequence[int]) -> Axis:
 def durations(title: str, least_s: float, most_s: float) -> Axis:
     """Logarithmic, from no less than a second."""
     marks = list(_LANDMARKS_S)
-    while marks[-1] <= max(least_s, most_s):
-        marks.append(10 ** (len(marks) - len(_LANDMARKS_S) + 2) * DAY_S)
+    while marks[-1] <= most_s:
+        marks.append(10 * marks[-1])
     low = max(mark for mark in marks if mark <= max(1, least_s))
-    high = max(most_s * 1.1, min(mark for mark in marks if mark > low))
+    high = min(mark for mark in marks if mark > most_s and mark > low)
     ticks = [(mark, format_duration(mark)) for mark in marks if low <= mark <= high]
     if least_s < low:
         ticks[0] = (low, f"≤{ticks[0][1]}")
@@ -86,7 +86,5 @@ def _date(when: datetime, step_s: int) -> str:
 
 
 def _round_step(least: float) -> int:
-    steps: itertools.chain[int] = itertools.chain.from_iterable(
-        (10**power, 2 * 10**power, 5 * 10**power) for power in itertools.count()
-    )
+    steps = (digit * int(10**power) for power in itertools.count() for digit in (1, 2, 5))
     return next(step for step in steps if step >= least)

@@ -8,7 +8,6 @@ from hostler.loadgen.page.markup import Child, Html, joined, note, section, tabl
 from hostler.loadgen.page.policies import in_prose, key, label, summaries
 from hostler.loadgen.simulator.results import Duel, Figures, Outcome, Run, Study, duel, grouped
 from hostler.loadgen.sizing import size_class
-from hostler.proto.text import count
 from hostler.proto.units import format_duration
 
 MOST_LOSERS = 5
@@ -25,7 +24,8 @@ def duels(study: Study, figures: Figures) -> Html | None:
         "Who wins and who loses",
         note(
             f"Each job with {in_prose(figures.subject)}, against the same job otherwise. It ends sooner or "
-            "later only if its completion time changes by more than 5%, and by more than a second."
+            "later only if its completion time changes by more than 5%, and by more than a second. "
+            "The worst delay is that of any job, however small a part of its time."
         ),
         _table("All jobs", "Against", ((key(name), each) for name, each in figures.against.items())),
         *(_details(study.subject, run, figures, unfolded=run is others[0]) for run in others),
@@ -34,7 +34,7 @@ def duels(study: Study, figures: Figures) -> Html | None:
 
 def _details(subject: Run, other: Run, figures: Figures, unfolded: bool) -> Html:
     def ordered(name: Callable[[Outcome], str], by: Callable[[Outcome], float]) -> list[tuple[Child, Duel]]:
-        return list(_split(*(_sorted(run, by) for run in (subject, other)), name).items())
+        return list(_split(_sorted(subject, by), _sorted(other, by), name).items())
 
     lengths = ordered(lambda o: _LENGTHS[bisect.bisect_right(_LENGTHS_S, o.run_s)], lambda o: o.run_s)
     sizes = ordered(lambda o: size_class(o.gpus), lambda o: o.gpus)
@@ -70,7 +70,7 @@ def _table(caption: str, heading: str, rows: Iterable[tuple[Child, Duel]]) -> Ht
         return [name, *(f"{n:,}" for n in jobs), format_duration(each.worst_delay_s), shares]
 
     verdicts = (tag("span", each.capitalize(), class_=f"verdict {each}") for each in _VERDICTS)
-    headings = [heading, *verdicts, "Worst delay", "Share of jobs"]
+    headings: list[Child] = [heading, *verdicts, "Worst delay", "Share of jobs"]
     return tag("div", table(caption, headings, (cells(*row) for row in rows)), class_="duels")
 
 
@@ -92,7 +92,7 @@ def _losers(subject: Run, other: Run, figures: Figures) -> Html | None:
     added_s = {name: ours[name].mean_wait_s - theirs[name].mean_wait_s for name in ours}
     losers = sorted((name for name in ours if users[name].later), key=lambda name: -added_s[name])
     worse = sum(added_s[name] > 0 for name in losers)
-    rows = (
+    rows: Iterable[list[Child]] = (
         [
             user(name),
             f"{users[name].later:,} of {ours[name].jobs:,}",
@@ -105,7 +105,7 @@ def _losers(subject: Run, other: Run, figures: Figures) -> Html | None:
     return joined(
         table("Users who lose most", ["User", "Jobs later", *means, "Worst delay"], rows),
         note(
-            f"Some job ends later for {len(losers):,} of {count(len(ours), 'user')}, "
-            f"and for {worse:,} of those the mean wait is longer too."
+            f"Users with a job that ends later: {len(losers):,} of {len(ours):,}. "
+            f"Of those, with a longer mean wait as well: {worse or 'none'}."
         ),
     )

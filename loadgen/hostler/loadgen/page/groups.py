@@ -27,7 +27,7 @@ def by_user(study: Study, figures: Figures) -> Html:
     policies = summaries(figures)
     users = policies[figures.subject].by_user
     if len(users) == 1:
-        return section("Waits by user", tag("p", "The trace does not tell one user's jobs from another's."))
+        return section("Waits by user", tag("p", "These jobs have one user, or the trace names none."))
     busiest = sorted(users, key=lambda name: -users[name].jobs)
     shown = busiest if len(busiest) <= MOST_USERS + 1 else busiest[:MOST_USERS]
     rows: list[Row] = [

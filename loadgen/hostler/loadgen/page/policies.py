@@ -10,9 +10,9 @@ MEANINGS = {
     RECORDED: "What the trace says really happened, on the cluster it came from. It is not simulated.",
     "fifo": "First come, first served.",
     "tiresias": "Jobs that have had little GPU time so far go first.",
-    "elas": "Goes by the GPU time that a job has had and by its progress.",
+    "elas": "Jobs that have had little GPU time, and progress quickly, go first.",
     "elas-plus": "Hostler's default: jobs with the least work left, judged by their progress, go first.",
-    ORACLE: "A bound, and no real policy: it knows every job's true run time.",
+    ORACLE: "No real policy: it ranks jobs by their true run times. That is a rough bound, not an optimum.",
 }
 
 

@@ -8,6 +8,10 @@ from hostler.proto.text import count
 from hostler.proto.units import format_duration
 
 _NOTABLE = 1.01
+_UNLIKE = (
+    "The real cluster may have had another size, other jobs, quotas or outages, "
+    "so not all of the difference from the recorded history is the scheduler's doing."
+)
 
 
 def header(figures: Figures) -> Html:
@@ -38,11 +42,12 @@ def overview(figures: Figures) -> Html:
             "p",
             f"With {in_prose(figures.subject)}, the average job is done ",
             tag("strong", format_duration(ours.mean_jct_s)),
-            f" after it is submitted, of which it waits {format_duration(ours.mean_wait_s)}.",
-            " That is:" if figures.against else " No other policy was simulated to compare it with.",
+            f" after it is submitted, and waits for {format_duration(ours.mean_wait_s)} of that.",
+            None if figures.against else " No other policy was simulated to compare it with.",
             class_="lead",
         ),
         tag("div", *cards, class_="cards") if figures.against else None,
+        note(_UNLIKE) if figures.recorded else None,
         table("Summary", [*headings, "Preemptions", "GPU use"], (_row(*each) for each in rows.items())),
         note(
             "Completion time runs from submission to the end. The wait is all of it but the job's own run, "

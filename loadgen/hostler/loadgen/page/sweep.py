@@ -57,11 +57,12 @@ def _answer(figures: Figures) -> Html | None:
         return None
     unit, wait_s = _unit(figures.cluster), figures.policies[other].mean_wait_s
     fewest = _fewest(figures.sweep, figures.subject, wait_s)
+    smallest = " No smaller cluster was tried." * (fewest == _size(figures.sweep[0].cluster))
     return tag(
         "p",
         f"On {count(_size(figures.cluster), unit)}, the mean wait with {in_prose(other)} is "
         f"{format_duration(wait_s)}. Of the sizes tried, {in_prose(figures.subject)} ",
-        joined("needs ", tag("strong", count(fewest, unit)), " to do as well or better.")
+        joined("needs ", tag("strong", count(fewest, unit)), f" to do as well or better.{smallest}")
         if fewest
         else "does worse even on the largest.",
         class_="lead",

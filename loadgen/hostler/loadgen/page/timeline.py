@@ -8,7 +8,7 @@ from hostler.loadgen.page.markup import Html, note, section, tag
 from hostler.loadgen.simulator.results import Moment, Run, Study
 from hostler.proto.units import format_duration
 
-_BUCKETS = 120
+_BUCKETS = 72
 
 
 def timeline(study: Study) -> Html | None:
