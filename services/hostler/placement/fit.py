@@ -25,7 +25,7 @@ _NO_APPETITE = Appetite()
 class Room:
     """A node during one pass. `gpus` are the healthy ones, and `offers` is None without a broker.
 
-    `awaited` are the GPUs that suspended jobs need back, and that others therefore take last.
+    `awaited` counts the suspended jobs that need each GPU back. Others take the least awaited.
     A room is replaced when its books change, so what was `tried` in it holds for all the jobs of a sweep.
     """
 
@@ -34,7 +34,7 @@ class Room:
     gpus: Sequence[Gpu]
     offers: Mapping[int, int] | None
     reserve_mib: int
-    awaited: Collection[str] = ()
+    awaited: Mapping[str, int] = field(default_factory=dict)
     appetite: Appetite = _NO_APPETITE
     tried: "dict[Need, tuple[Fit, ...]]" = field(default_factory=dict)
 
@@ -158,14 +158,16 @@ def fit(need: Need, room: Room) -> Fit:
     share: float = shape.gpus
     cost: tuple[int, ...]
 
-    def awaited(gpu: Gpu) -> bool:
-        return gpu.uuid in room.awaited
+    def awaited(gpu: Gpu) -> int:
+        return room.awaited.get(gpu.uuid, 0)
 
     if shape.gpus:
         enough = [alike for alike in _free_by_model(need, room) if len(alike) >= shape.gpus]
         alike = min(enough, key=lambda alike: (alike[0].emulated, len(alike)))
-        spare = [gpu for gpu in alike if not awaited(gpu)]
-        gpus = closest(spare if len(spare) >= shape.gpus else alike, shape.gpus)
+        if room.awaited:
+            most = sorted(map(awaited, alike))[shape.gpus - 1]
+            alike = [gpu for gpu in alike if awaited(gpu) <= most]
+        gpus = closest(alike, shape.gpus)
         cost = (len(free) == len(info.gpus), spread(gpus), len(free))
     elif shape.gpu_memory_mib:
         roomy = [gpu for gpu in _cards(need, room) if room.spare_mib(gpu) >= shape.gpu_memory_mib]

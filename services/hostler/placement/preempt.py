@@ -18,6 +18,8 @@ from hostler.proto.job import JobState, MakeWay, Stop
 from hostler.proto.messages import Ranking
 from hostler.proto.units import format_duration, format_size
 
+_PRICE_OF_A_SUSPENDED_JOB = 1e6
+
 
 def may_refuse(job: Job) -> bool:
     """Its last suspension failed, for a reason that may pass."""
@@ -264,13 +266,18 @@ class Preemptor:
     def _price(self, victim: int, cost_s: float = 0.0) -> tuple[float, float]:
         """Whether it is spared, and the service that the switch wastes against the rank that it puts off.
 
-        Where a rank is only a place in line, the last in line is the cheapest.
+        Where a rank is only a place in line, the last in line is the cheapest. Before either come the jobs
+        that are suspended under it, for they cannot go elsewhere and would all wait that much longer.
         """
-        ranking, state = self._ranking, self._floor.state
-        spared, rank = victim not in ranking.over_share, ranking.running[victim]
+        ranking, state, awaited = self._ranking, self._floor.state, self._floor.awaited
+        job, spared, rank = state.jobs[victim], victim not in ranking.over_share, ranking.running[victim]
+        members = job.attempts[-1].members if awaited else ()
+        price = _PRICE_OF_A_SUSPENDED_JOB * max(
+            [awaited[uuid] for member in members for uuid in member.booking.gpus], default=0
+        )
         if ranking.ordinal:
-            return spared, 1 / (1 + rank + victim / (1 + state.last_job))
-        return spared, state.jobs[victim].weight * (1 + cost_s + self._min_run_s) / (1 + rank)
+            return spared, price + 1 / (1 + rank + victim / (1 + state.last_job))
+        return spared, price + job.weight * (1 + cost_s + self._min_run_s) / (1 + rank)
 
     def _no_place_for(self, job: Job, way: Way) -> str | None:
         booking = job.attempts[-1].members[0].booking

@@ -66,8 +66,9 @@ def _demand(jobs: Sequence[TraceJob], machines: Sequence[Machine]) -> tuple[bool
     card_mib = max((each.gpu_memory_mib or 0 for each in machines), default=0) or GPU_MEMORY_MIB
     gpus = [job.gpus or job.gpu_share or job.gpu_memory_mib / card_mib for job in jobs]
     sizes = gpus if any(gpus) else [job.cpus or 1 for job in jobs]
-    span_s = max(jobs[-1].submit_s - jobs[0].submit_s, *(job.run_s for job in jobs)) or 1.0
-    return any(gpus), sum(size * job.run_s for size, job in zip(sizes, jobs, strict=True)) / span_s
+    span_s = jobs[-1].submit_s - jobs[0].submit_s
+    parts = [1.0 if job.run_s >= span_s else job.run_s / span_s for job in jobs]
+    return any(gpus), sum(size * part for size, part in zip(sizes, parts, strict=True))
 
 
 def _supply(machines: Sequence[Machine], on_gpus: bool) -> int:

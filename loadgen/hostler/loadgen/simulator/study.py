@@ -93,6 +93,8 @@ def study(
     ]
     shown = [*_recorded(jobs, runs[0]), *runs[: len(policies)]]
     assumptions = _assumptions(setup, shown, machines, chosen)
+    if sweep and len(others[0]) > 1 and sizes.describe(jobs, others[0][:-1]).load <= max(loads):
+        assumptions.append(f"No cluster of fewer than {len(others[0])} such nodes has room for every job.")
     return Study(
         trace.name,
         trace.format,
