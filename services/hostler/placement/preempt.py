@@ -266,18 +266,18 @@ class Preemptor:
     def _price(self, victim: int, cost_s: float = 0.0) -> tuple[float, float]:
         """Whether it is spared, and the service that the switch wastes against the rank that it puts off.
 
-        Where a rank is only a place in line, the last in line is the cheapest. Before either come the jobs
-        that are suspended under it, for they cannot go elsewhere and would all wait that much longer.
+        Before that come the jobs that are suspended under it, for they cannot go elsewhere and would all wait
+        longer. Where a rank is only a place in line, the last in line are spared least, however many.
         """
         ranking, state, awaited = self._ranking, self._floor.state, self._floor.awaited
         job, spared, rank = state.jobs[victim], victim not in ranking.over_share, ranking.running[victim]
-        members = job.attempts[-1].members if awaited else ()
-        price = _PRICE_OF_A_SUSPENDED_JOB * max(
-            [awaited[uuid] for member in members for uuid in member.booking.gpus], default=0
-        )
         if ranking.ordinal:
-            return spared, price + 1 / (1 + rank + victim / (1 + state.last_job))
-        return spared, price + job.weight * (1 + cost_s + self._min_run_s) / (1 + rank)
+            return spared + 1 / (2 + rank + victim / (1 + state.last_job)), 0.0
+        price = job.weight * (1 + cost_s + self._min_run_s) / (1 + rank)
+        if awaited:
+            gpus = [uuid for member in job.attempts[-1].members for uuid in member.booking.gpus]
+            price += _PRICE_OF_A_SUSPENDED_JOB * max(map(awaited.__getitem__, gpus), default=0)
+        return spared, price
 
     def _no_place_for(self, job: Job, way: Way) -> str | None:
         booking = job.attempts[-1].members[0].booking

@@ -20,7 +20,7 @@ from hostler.proto.config import Config
 from hostler.proto.job import JobSpec, JobState
 from hostler.proto.messages import Ranking
 from hostler.proto.node import NodeInfo
-from hostler.ranker.order import order
+from hostler.ranker.order import MOST_RANKED, order
 
 # A pass that starts this many is followed by another at once, so it need not rank far down any queue.
 _MOST_STARTS = 8
@@ -46,6 +46,8 @@ class Engine:
         self._agents = Agents(self._state, nodes, costs)
         self._offers = offer(self._state, self._agents.reports, config.broker.reserve)
         self._ranks = KeptRanks(self._state, config.ranker, self._agents, oracle)
+        # The oracle alone can tell new jobs of one queue apart, so it has to see them all.
+        self._head = MOST_RANKED if oracle else 2 * _MOST_STARTS
         self._tick_s = _TICK * max(config.ranker.min_run, 1.0)
         self._young: list[tuple[float, int, int]] = []
         self._passed_at = 0.0
@@ -86,7 +88,7 @@ class Engine:
         self.passes += 1
         state, config = self._state, self._config
         self._passed_at = now
-        ranking = self._ranking = order(state, config.ranker, self._ranks.at(now), now, head=2 * _MOST_STARTS)
+        ranking = self._ranking = order(state, config.ranker, self._ranks.at(now), now, self._head)
         decisions = allocate(
             state, self._agents.reports, ranking, self._offers, config, now, _MOST_STARTS, explain=False
         ).decisions

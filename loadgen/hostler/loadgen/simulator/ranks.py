@@ -43,7 +43,8 @@ class KeptRanks:
     def _anew(self, job_id: int) -> float:
         job, now = self._state.jobs[job_id], self._now
         if self._oracle:
-            self._keep(job_id, 0.0)
+            if job.id in self._state.placed:
+                self._keep(job_id, 0.0)
             return job.weight * self._agents.left_s(job_id, now)
         seen = view(
             self._state, job, newest_progress(job, self._agents.reports.get), self._config.min_run, now
