@@ -32,6 +32,7 @@ class Floor:
         self.unavailable: dict[str, str] = {}
         self.holds: dict[int, Hold] = {}
         self.leaving: dict[int, int | None] = {}
+        self.leaving_gpus: Counter[str] = Counter()
         self.turns: list[Job] = []
         self._bare: dict[str, Room] = {}
         self._held: dict[str, dict[int, Member]] = {}
@@ -61,7 +62,7 @@ class Floor:
                 if now - attempt.since < (attempt.stop or job.spec).grace_s + _LEAVES_WITHIN_S:
                     order = attempt.members[0].make_way
                     suspends = order and order.how == "suspend" and not attempt.stop
-                    self.leaving[job.id] = order.image_mib if order and suspends else None
+                    self._note_leaving(job, order.image_mib if order and suspends else None)
             elif attempt.turn_s and job.state is running and now - attempt.since < attempt.turn_s:
                 self.turns.append(job)
 
@@ -72,7 +73,7 @@ class Floor:
             self._refresh(member.node)
 
     def leave(self, job: Job, image_mib: int | None) -> None:
-        self.leaving[job.id] = image_mib
+        self._note_leaving(job, image_mib)
         for name in (member.booking.node for member in job.attempts[-1].members):
             if name in self._bare:
                 self._own_books(name).memory_mib += image_mib or 0
@@ -113,10 +114,6 @@ class Floor:
         """Those that the ledger has no booking for, whatever this pass has done."""
         books = self.state.nodes[node].books
         return len(self.rooms[node].info.gpus) - len(books.owners) - len(books.tenants)
-
-    def leaving_from(self, node: str) -> list[MemberState]:
-        members = self.state.nodes[node].members.values() if self.leaving else ()
-        return [member for member in members if member.job in self.leaving]
 
     def held_on(self, node: str) -> Collection[int]:
         return self._held.get(node, {}).keys()
@@ -173,6 +170,11 @@ class Floor:
                 else:
                     books.owners.setdefault(uuid, job)
         return bare.with_books(books)
+
+    def _note_leaving(self, job: Job, image_mib: int | None) -> None:
+        self.leaving[job.id] = image_mib
+        for member in job.attempts[-1].members:
+            self.leaving_gpus[member.booking.node] += 0 if member.exit else len(member.gpus)
 
     def _own_books(self, name: str) -> Books:
         """To be changed. The ledger's own are used until the pass first does so."""

@@ -50,14 +50,14 @@ def within_reach(
 ) -> list[str]:
     """The nodes that might have GPUs enough if all the suspects left, or none if they are too few."""
     fewest = min([need.shape.gpus for need in needs])
-    names = [
-        name
-        for name in ([needs[0].place.node] if needs[0].place else floor.rooms)
-        if name in floor.rooms
-        and floor.idle_gpus(name)
-        + sum([len(m.gpus) for m in (*suspects.get(name, ()), *floor.leaving_from(name))])
-        >= fewest
-    ]
+    names = []
+    for name in [needs[0].place.node] if needs[0].place else floor.rooms:
+        if name in floor.rooms:
+            gpus = floor.idle_gpus(name) + floor.leaving_gpus[name]
+            for member in suspects.get(name, ()):
+                gpus += len(member.gpus)
+            if gpus >= fewest:
+                names.append(name)
     return names if len(names) >= len(needs) else []
 
 
@@ -120,7 +120,7 @@ class _Search:
         self._judge = suspects.judge
         self._free: list[Candidate] = []
         self._lacking = need.shape.gpus - floor.idle_gpus(node)
-        for member in floor.state.nodes[node].members.values() if taken or floor.leaving else ():
+        for member in floor.state.nodes[node].members.values() if taken or node in floor.leaving_gpus else ():
             if not member.parked and (member.job in floor.leaving or member.job in taken):
                 self._free.append(
                     taken.get(member.job) or Candidate(member.job, floor.leaving[member.job], 0.0, 0.0)
