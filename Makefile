@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Stand-in GPUs, unless the machine has real ones. More flags: make up UP_FLAGS="--port 9000"
 EMULATE = $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo --emulate-gpus 4)
 
-.PHONY: up install torch lint format test test-system bench
+.PHONY: up install torch lint format test test-system bench bench-traces
 
 up: install
 	@exec $(BIN)/hostler up $(EMULATE) $(UP_FLAGS)
@@ -38,6 +38,9 @@ test-system: $(VENV)/.dev torch
 
 bench: install
 	$(BIN)/python benchmarks/preemption.py
+
+bench-traces: install
+	$(BIN)/python benchmarks/traces.py $(BENCH_FLAGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Hostler needs Python 3.11 or newer: make PYTHON=python3.12")'

@@ -5,17 +5,14 @@ so ranker.min_run is 1s. Every job notes each step that it does, which shows whe
 """
 
 import argparse
-import contextlib
 import random
-import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from hostler.client import Client
+from local import cluster
 
 GPUS = 4
 LONG_JOBS, LONG_S = 4, 90
@@ -48,27 +45,10 @@ def arrivals(seed):
     return [(0.0, round(LONG_S / STEP_S))] * LONG_JOBS + sorted(short)
 
 
-@contextlib.contextmanager
-def cluster(directory, policy, min_run):
-    settings = [f"ranker.policy={policy}", f"ranker.min_run={min_run}", "agent.gpus=none"]
-    flags = ["--dir", directory, "--port", "0", "--emulate-gpus", str(GPUS), "--memory", "64GiB"]
-    command = [sys.executable, "-m", "hostler.cli", "up", *flags, *(f"--set={each}" for each in settings)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as up:
-        if not any("Hostler is ready" in line for line in up.stdout):
-            sys.exit("the cluster did not start")
-        client = Client((directory / "url").read_text().strip(), (directory / "token").read_text().strip())
-        try:
-            yield client
-        finally:
-            for job in client.jobs(state="pending,running,suspended,stopping"):
-                client.wait(client.cancel(job.id, grace="0s").id, timeout_s=60)
-            up.send_signal(signal.SIGINT)
-            up.communicate()
-
-
 def run(policy, planned, min_run):
     """The finished jobs, and how many did not do each of their steps exactly once."""
-    with tempfile.TemporaryDirectory() as name, cluster(Path(name, "cluster"), policy, min_run) as client:
+    settings = [f"ranker.policy={policy}", f"ranker.min_run={min_run}"]
+    with tempfile.TemporaryDirectory() as name, cluster(Path(name), 1, GPUS, settings) as client:
         began, ids = time.monotonic(), []
         for number, (at_s, steps) in enumerate(planned):
             time.sleep(max(0.0, began + at_s - time.monotonic()))

@@ -1,6 +1,7 @@
 """The flags that `hostler loadgen run` and `simulate` share."""
 
 import enum
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -61,6 +62,11 @@ def seconds(flag: str, text: str, may_be_zero: bool = False) -> float:
     if not (parsed or may_be_zero):
         raise UserError(f"{flag} must be more than 0s")
     return parsed
+
+
+def check_positive(flag: str, value: float | None) -> None:
+    if value is not None and not (math.isfinite(value) and value > 0):
+        raise UserError(f"{flag} must be more than 0, not {value:g}")
 
 
 def habits(reporting: float, early_stop: float, misleading: float = 0.0, noise: float = 0.1) -> "Habits":

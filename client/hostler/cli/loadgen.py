@@ -1,6 +1,5 @@
 """`hostler loadgen run`."""
 
-import math
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,7 +8,6 @@ from hostler.cli import load_options as options
 from hostler.cli import terminal
 from hostler.cli.terminal import JsonFlag, print_json, say
 from hostler.client import Client
-from hostler.proto.problems import UserError
 from hostler.proto.text import count
 from hostler.proto.units import format_duration
 
@@ -47,9 +45,8 @@ def run(
 
     from hostler.loadgen import plans, replay, report, workloads
 
-    for flag, value in (("--compress", compress), ("--rate", rate)):
-        if value is not None and not (math.isfinite(value) and value > 0):
-            raise UserError(f"{flag} must be more than 0, not {value:g}")
+    options.check_positive("--compress", compress)
+    options.check_positive("--rate", rate)
     timeout_s, habits = options.seconds("--timeout", timeout), options.habits(reporting, early_stop)
     history = options.read(trace, workload, where, date_order, duration, jobs)
     name = history.name if history else workload or "facebook"

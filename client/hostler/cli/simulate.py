@@ -18,6 +18,7 @@ from hostler.proto.text import quoted, suggest
 
 _USUAL_LOADS = "0.5,0.6,0.7,0.85,1"
 _MOST_LOADS = 20
+_MOST_COMPRESSED = 10**9
 
 
 class Command(TyperCommand):
@@ -56,6 +57,9 @@ def simulate(
     date_order: options.DateOrder = None,
     duration: options.Duration = None,
     jobs: options.Jobs = None,
+    compress: Annotated[
+        float, typer.Option(metavar="FACTOR", help="Shrink the jobs' times, as `hostler loadgen run` does.")
+    ] = 1,
     preempt: options.Preempt = options.Mode.REQUEUE,
     preempt_gangs: Annotated[
         options.Mode | None,
@@ -97,6 +101,8 @@ def simulate(
     habits = options.habits(reporting, early_stop, misleading, noise)
     setup = study.Setup(habits, costs, options.modes(preempt, preempt_gangs), settings or (), seed)
     setup.check()
+    if not 1 <= compress <= _MOST_COMPRESSED:
+        raise UserError(f"--compress is a factor from 1 to {_MOST_COMPRESSED:,}, not {compress:g}")
     policies, loads = _policies(policy, study.NAMES), _loads(load)
     if report:
         _check_report(report, [trace, Path(cluster) if cluster else None])
@@ -110,7 +116,7 @@ def simulate(
         machines = machines or read_cluster(mix.cluster)
         history = workloads.as_trace(workload, workloads.generate(mix.services, seed, span_s, jobs), machines)
     with _progress_bar() as on_progress:
-        done = study.study(history, machines, policies, setup, loads, on_progress)
+        done = study.study(history.compressed(compress), machines, policies, setup, loads, on_progress)
     if as_json:
         print_json(results.figures(done))
     else:

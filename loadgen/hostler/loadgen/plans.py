@@ -55,11 +55,11 @@ def for_trace(
     """The jobs behave as they do in the simulator, given one seed. Those left out are counted."""
     machines = _machines(nodes)
     door = Door(machines, Config(), modes)
-    trace = door.sift(trace)
+    trace = door.sift(trace.compressed(compress))
     if len(trace.jobs) > MOST_JOBS:
         raise UserError(f"{trace.name} is over the limit of {MOST_JOBS:,} jobs in one run; see --jobs")
     first_line_s = max(_SOONEST_LINE_S, Costs().first_line_s / compress)
-    written = scripts.write([job.run_s / compress for job in trace.jobs], habits, seed)
+    written = scripts.write([job.run_s for job in trace.jobs], habits, seed)
     planned = []
     for number, (job, script) in enumerate(zip(trace.jobs, written, strict=True), 1):
         (request,) = door.sizer.requests(job, even=True)
@@ -72,7 +72,7 @@ def for_trace(
             "preempt": mode,
         }
         size = size_class(job.gpus or bool(job.gpu_share or job.gpu_memory_mib) / 2)
-        planned.append(Planned((job.submit_s - trace.jobs[0].submit_s) / compress, size, request))
+        planned.append(Planned(job.submit_s - trace.jobs[0].submit_s, size, request))
     return planned, dict(trace.left_out)
 
 

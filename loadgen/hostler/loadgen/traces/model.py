@@ -37,6 +37,15 @@ class Trace(NamedTuple):
     left_out: Mapping[str, int]
     began: datetime | None = None
 
+    def compressed(self, factor: float) -> "Trace":
+        """Its dates and recorded waits no longer hold."""
+        if factor == 1:
+            return self
+        jobs = [
+            j._replace(submit_s=j.submit_s / factor, run_s=j.run_s / factor, waited_s=None) for j in self.jobs
+        ]
+        return self._replace(jobs=jobs, began=None)
+
 
 def describe_left_out(causes: Mapping[str, int]) -> str:
     return ", ".join(f"{number:,} {cause}" for cause, number in causes.items())

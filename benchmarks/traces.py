@@ -1,0 +1,188 @@
+"""The figures of docs/simulator.md, from the public traces: `make bench-traces`.
+
+It exits with 1 if a target is missed.
+"""
+
+import argparse
+import csv
+import functools
+import os
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from statistics import geometric_mean
+
+import packing
+import replay
+
+from hostler.loadgen.traces.read import read_trace
+
+# Nodes of 8 GPUs, and the mean completion times that a separate simulator gives under fifo and tiresias.
+LOADED = {
+    "itp-01": (8, 144_201, 41_186),
+    "itp-03": (21, 249_300, 82_678),
+    "itp-06": (13, 258_398, 58_500),
+    "philly-0e4a51": (6, 1_467_250, 366_903),
+    "philly-6c71a0": (6, 1_535_361, 65_820),
+    "philly-b436b2": (9, 1_409_920, 29_585),
+}
+POLICIES = ("fifo", "tiresias", "elas", "elas-plus", "oracle")
+# With the least gain over tiresias that is aimed for.
+VARIANTS = {
+    "--reporting 0.5": 1.35,
+    "--reporting 0": 1.1,
+    "--misleading 1": None,
+    "--preempt suspend --preempt-gangs requeue": None,
+    "--preempt suspend": None,
+    "--preempt never": None,
+}
+PACKING_SEEDS = range(1, 11)
+
+
+def simulate(trace, nodes, policy, *flags):
+    """The policy's summary, and how long the whole command took."""
+    began = time.monotonic()
+    figures = replay.loadgen("simulate", trace, "--cluster", f"{nodes}x8", "--policy", policy, *flags)
+    return figures["policies"][policy] | {"took_s": time.monotonic() - began}
+
+
+def side_by_side(function, cases):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(function, cases))
+
+
+def gain(baselines, runs, figure="mean_jct_s"):
+    return geometric_mean(theirs[figure] / ours[figure] for theirs, ours in zip(baselines, runs, strict=True))
+
+
+def row(name, cells):
+    print(f"  {name:42}", *(f"{cell:>11}" for cell in cells), flush=True)
+
+
+class Bench:
+    def __init__(self, directory, seed):
+        self.directory, self.seed, self.missed = directory, ("--seed", seed), 0
+        # One at a time, since they are timed.
+        self.loaded_set = functools.cache(lambda policy: [self.on(name, policy) for name in LOADED])
+
+    def on(self, name, policy, *flags):
+        return simulate(self.directory / f"{name}.csv", LOADED[name][0], policy, *self.seed, *flags)
+
+    def target(self, what, value, least=None, most=None, shown=".2f"):
+        met = value >= least if most is None else value <= most
+        aim = f"at least {least:{shown}}" if most is None else f"at most {most:{shown}}"
+        print(f"  {'met   ' if met else 'MISSED'} {what}: {value:{shown}} ({aim})", flush=True)
+        self.missed += not met
+
+    def venus(self):
+        """Simulated: each virtual cluster of Venus at its real size."""
+        with (self.directory / "venus-2020-09-fifo.csv").open() as file:
+            clusters = list(csv.DictReader(file))
+        trace = self.directory / "venus-2020-09.csv"
+
+        def on_each(policy):
+            return side_by_side(
+                lambda c: simulate(trace, c["nodes"], policy, "--where", f"vc={c['vc']}", *self.seed),
+                clusters,
+            )
+
+        runs = {policy: on_each(policy) for policy in POLICIES}
+        row("", POLICIES)
+        for baseline in ("fifo", "tiresias"):
+            row(f"gain over {baseline}", (f"{gain(runs[baseline], each):.2f}" for each in runs.values()))
+        pairs = zip(runs["fifo"], clusters, strict=True)
+        errors = [abs(run["mean_jct_s"] / float(c["fifo_mean_jct_s"]) - 1) for run, c in pairs]
+        self.target(f"fifo against Lucid, worst of {len(errors)}", max(errors), most=0.001, shown=".3%")
+
+    def loaded(self):
+        """Simulated: mean completion time on the loaded set, in seconds."""
+        runs = {policy: self.loaded_set(policy) for policy in POLICIES}
+        fifo, tiresias, ours = runs["fifo"], runs["tiresias"], runs["elas-plus"]
+        row("", POLICIES)
+        for number, name in enumerate(LOADED):
+            row(name, (f"{each[number]['mean_jct_s']:,.0f}" for each in runs.values()))
+        row("gain over fifo", (f"{gain(fifo, each):.2f}" for each in runs.values()))
+        for figure in ("mean_jct_s", "mean_wait_s", "p99_wait_s", "max_wait_s"):
+            row(
+                f"gain over tiresias in {figure}", (f"{gain(tiresias, r, figure):.2f}" for r in runs.values())
+            )
+        row("slowest trace, seconds", (f"{max(run['took_s'] for run in each):.1f}" for each in runs.values()))
+        for column, (policy, most) in enumerate((("fifo", 0.02), ("tiresias", 0.1)), 1):
+            pairs = zip(runs[policy], LOADED.values(), strict=True)
+            worst = max(abs(run["mean_jct_s"] / reference[column] - 1) for run, reference in pairs)
+            self.target(f"{policy} against the reference, worst trace", worst, most=most, shown=".1%")
+        self.target("elas-plus over fifo", gain(fifo, ours), 11)
+        self.target("elas-plus over tiresias", gain(tiresias, ours), 1.55)
+        self.target("the same in mean wait", gain(tiresias, ours, "mean_wait_s"), 2)
+        self.target("the same in p99 wait", gain(tiresias, ours, "p99_wait_s"), 1)
+        slowest_s = max(run["took_s"] for each in runs.values() for run in each)
+        self.target("seconds for one trace and policy", slowest_s, most=30, shown=".1f")
+
+    def variants(self):
+        """Simulated: elas-plus with less to go on, against the same baselines, whose jobs can be requeued."""
+        fifo, tiresias = self.loaded_set("fifo"), self.loaded_set("tiresias")
+        row("gain over", ("fifo", "tiresias"))
+        for flags, least in VARIANTS.items():
+            runs = side_by_side(lambda name, f=flags: self.on(name, "elas-plus", *f.split()), LOADED)
+            row(flags, (f"{gain(each, runs):.2f}" for each in (fifo, tiresias)))
+            if least:
+                self.target(flags, gain(tiresias, runs), least)
+
+    def scaling(self):
+        """Simulated: itp-06, and ten copies of it end to end. In seconds taken."""
+        nodes, jobs = LOADED["itp-06"][0], read_trace(self.directory / "itp-06.csv").jobs
+        row("", ("once", "ten times"))
+        with tempfile.TemporaryDirectory() as name:
+            longer, span_s = Path(name, "longer.csv"), jobs[-1].submit_s
+            lines = (f"{n * span_s + j.submit_s},{j.run_s},{j.gpus}\n" for n in range(10) for j in jobs)
+            longer.write_text("submit_time,duration,gpus\n" + "".join(lines))
+            ratios = []
+            for policy in POLICIES:
+                runs = self.on("itp-06", policy), simulate(longer, nodes, policy, *self.seed)
+                row(policy, (f"{run['took_s']:.1f}" for run in runs))
+                ratios.append(runs[1]["took_s"] / runs[0]["took_s"])
+        self.target("times as long, worst policy", max(ratios), most=12, shown=".1f")
+
+    def packing(self):
+        """Simulated: the share of Alibaba's GPUs that is allocated."""
+        with ProcessPoolExecutor() as pool:
+            shares = list(pool.map(functools.partial(packing.allocated, self.directory), PACKING_SEEDS))
+        row("least and most", (f"{each(shares):.2%}" for each in (min, max)))
+        self.target(f"mean of {len(shares)} seeds", statistics.fmean(shares), 0.954, shown=".2%")
+
+    def live(self):
+        """Live on emulated GPUs, and simulated: mean completion time of the start of philly-0e4a51."""
+        row("", ("live", "simulated", "of it, wait", "start cost"))
+        for policy in ("fifo", "elas-plus"):
+            live, simulated, start_s = replay.compare(self.directory / "philly-0e4a51.csv", policy)
+            times_s = (
+                live["completion_s"]["mean"],
+                simulated["mean_jct_s"],
+                simulated["mean_wait_s"],
+                start_s,
+            )
+            row(policy, (f"{each:.2f}s" for each in times_s))
+            self.target(f"{policy}, apart", abs(times_s[0] / times_s[1] - 1), most=0.1, shown=".1%")
+
+
+def main():
+    parts = ["venus", "loaded", "variants", "scaling", "packing", "live"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--traces", type=Path, default=Path(__file__).parents[2] / "shared/traces")
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    if not options.traces.is_dir():
+        parser.error(f"{options.traces} is not a folder; docs/simulator.md says where the traces come from")
+    bench = Bench(options.traces, options.seed)
+    for part in (getattr(bench, name) for name in options.only):
+        print(f"\n{part.__doc__}", flush=True)
+        part()
+    sys.exit(bool(bench.missed))
+
+
+if __name__ == "__main__":
+    main()
