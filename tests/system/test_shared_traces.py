@@ -1,8 +1,13 @@
 """The published traces, which are kept beside the checkout and not in it."""
 
+import csv
+
 import pytest
 
+from hostler.loadgen.simulator.results import figures
+from hostler.loadgen.simulator.study import Setup, study
 from hostler.loadgen.traces.cluster import read_cluster
+from hostler.loadgen.traces.model import Machine
 from hostler.loadgen.traces.read import read_trace
 from tests.support.cluster import REPO
 
@@ -44,3 +49,28 @@ def test_slurms_own_records_of_a_requeue_and_of_a_bar_in_a_name():
     jobs = {job.id: job for job in read_trace(shared("sacct-sample.txt")).jobs}
     assert (jobs["29"].gpus, jobs["29"].run_s, jobs["29"].waited_s) == (8, 5, 171)
     assert jobs["34"].user == "root"
+
+
+def simulated(name, nodes, policies, where=()):
+    done = study(read_trace(shared(name), where), [Machine(8)] * nodes, policies, Setup())
+    return [summary.mean_jct_s for summary in figures(done).policies.values()]
+
+
+def test_fifo_on_each_of_venus_clusters_is_as_in_lucids_simulator():
+    clusters = list(csv.DictReader(shared("venus-2020-09-fifo.csv").read_text().splitlines()))
+    ours = [simulated("venus-2020-09.csv", int(c["nodes"]), ["fifo"], [f"vc={c['vc']}"])[0] for c in clusters]
+    assert len(ours) == 15
+    assert ours == pytest.approx([float(c["fifo_mean_jct_s"]) for c in clusters], rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("name", "nodes", "references"),
+    [
+        ("itp-01.csv", 8, [144_201, 41_186, 23_365, 22_222]),
+        ("philly-b436b2.csv", 9, [1_409_920, 29_585, 22_784, 21_392]),
+    ],
+)
+def test_the_policies_agree_with_a_separate_simulator(name, nodes, references):
+    fifo, *others = simulated(name, nodes, ["fifo", "tiresias", "elas-plus", "oracle"])
+    assert fifo == pytest.approx(references[0], rel=0.02)
+    assert others == pytest.approx(references[1:], rel=0.1)

@@ -103,13 +103,26 @@ def test_a_suspended_job_gets_its_share_back_though_the_surplus_jobs_run_elsewhe
         assert world.state_of(long) == "running"
 
 
-def test_turns_of_jobs_that_have_run_are_spaced_to_a_twentieth_of_the_cluster():
+def test_turns_of_jobs_that_have_run_go_round_once_in_a_wait():
     run = Run(World(node("a", gpus=1), max_wait=400, min_run=10))
     longs = [run.submit(10**6, gpus=1, memory=f"{n}G") for n in range(1, 5)]
     run.stream(lambda: run.world.now > 5500, seconds=10)
     turns = [sum("left to run" in line.message for line in job.story) for job in longs]
     assert sum(turns) * 20 <= 4500 / 20
     assert max(turns) - min(turns) <= 1 <= min(turns)
+
+
+@pytest.mark.parametrize(("gpus", "apart_s"), [(2, 400), (10, 200), (100, 20)])
+def test_on_a_larger_cluster_turns_take_a_hundredth_of_it(gpus, apart_s):
+    world = World(node("a", gpus=gpus, cpus=256), max_wait=400)
+    first, second = (world.start(gpus=1, preempt="requeue") for _ in range(2))
+    world.end(first, cause="preempted"), world.end(second, cause="preempted")
+    world.now += 400
+    world.write(world.plan().decisions[0])
+    world.now += apart_s - 1
+    assert world.ranking().overdue == {}
+    world.now += 1
+    assert world.ranking().overdue == {second: 20}
 
 
 def test_room_is_not_lent_to_a_job_that_there_would_be_no_ram_to_suspend():

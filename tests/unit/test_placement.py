@@ -168,3 +168,12 @@ class TestTenants:
         world.broker_runs = False
         world.place(gpu_memory="1G")
         assert "the broker is not running" in world.reason(gpu_memory="1G")
+
+
+@pytest.mark.parametrize("hungry", [{"cpus": 20}, {"memory": "80G"}])
+def test_no_gpu_is_left_without_the_cores_or_the_ram_that_jobs_need(hungry):
+    world = World(node("a", gpus=4, cpus=24, memory_gib=96), node("b", gpus=4, cpus=96, memory_gib=384))
+    usual = {"gpus": 1, "cpus": 4, "memory": "16G"}
+    assert world.place(**usual).node == "a"
+    assert world.place(**usual | hungry).node == "b"
+    assert sorted(world.place(**usual).node for _ in range(6)) == [*"aaabbb"]

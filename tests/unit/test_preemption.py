@@ -25,6 +25,13 @@ def order_for(world, **waiting):
     return next((d.make_way or d.stop for d in world.decide() if isinstance(d, e.Preempted)), None)
 
 
+def test_under_tiresias_the_last_in_line_make_way_however_many():
+    world = given((2, 9000), (1, 9000), (1, 9000), policy="tiresias")
+    world.now += 3600
+    world.submit(gpus=2)
+    assert set(world.victims()) == {2, 3}
+
+
 @pytest.mark.parametrize(
     ("running", "gpus", "victims"),
     [
@@ -258,6 +265,16 @@ class TestSuspend:
         assert [world.victims(), world.victims()] == [{refuses: wide}, {}]
         world.make_way()
         assert world.victims() == {saves: wide}
+
+    def test_suspensions_are_spread_over_the_gpus(self):
+        world = given((1, 9000), (1, 5000), preempt="auto")
+        newcomer = world.submit(gpus=1)
+        assert world.victims() == {1: newcomer}
+        world.make_way(), world.decide()
+        world.now += 100
+        world.forecasts(newcomer, 6000), world.forecasts(2, 4900)
+        later = world.submit(gpus=1)
+        assert world.victims() == {2: later}
 
     def test_only_so_many_on_one_gpu(self):
         world = World(node("a", gpus=1), max_wait=10**6)
