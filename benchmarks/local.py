@@ -15,7 +15,8 @@ HOSTLER = [sys.executable, "-m", "hostler.cli"]
 def cluster(root, nodes, gpus, settings):
     directory = root / "cluster"
     machine = ["--emulate-gpus", str(gpus), "--cpus", str(2 * gpus), "--memory", "64GiB"]
-    sets = [f"--set={each}" for each in (*settings, "agent.gpus=none", "agent.name=n1")]
+    agents = ["agent.gpus=none", "agent.name=n1", f"agent.checkpoint_root={root / 'checkpoints'}"]
+    sets = [f"--set={each}" for each in (*settings, *agents)]
     command = [*HOSTLER, "up", "--dir", directory, "--port", "0", *machine, *sets]
     with contextlib.ExitStack() as stack:
         up = stack.enter_context(_running(command, stdout=subprocess.PIPE, text=True))

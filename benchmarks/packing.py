@@ -21,7 +21,7 @@ MILLI_CORES = 2
 MOST_AT_ONCE = 2048
 
 
-def read(directory):
+def read(directory, milli_cores):
     def rows(name):
         with (directory / f"alibaba-2023-{name}.csv").open() as file:
             return [{k: int(v) for k, v in row.items() if v.isdigit()} for row in csv.DictReader(file)]
@@ -33,13 +33,13 @@ def read(directory):
             run_s=0,
             gpus=0 if shared else row["num_gpu"],
             gpu_share=row["num_gpu"] * row["gpu_milli"] / 1000 if shared else 0,
-            cpus=-(-row["cpu_milli"] // MILLI_CORES),
+            cpus=-(-row["cpu_milli"] // milli_cores),
             memory_mib=row["memory_mib"],
             nodes=1,
         )
 
     machines = [
-        Machine(row["gpu"], row["cpu_milli"] // MILLI_CORES, row["memory_mib"]) for row in rows("nodes")
+        Machine(row["gpu"], row["cpu_milli"] // milli_cores, row["memory_mib"]) for row in rows("nodes")
     ]
     return machines, [pod(row) for row in rows("pods")]
 
@@ -48,9 +48,9 @@ def size(pod):
     return pod.gpus + pod.gpu_share
 
 
-def allocated(directory, seed):
+def allocated(directory, seed, milli_cores=MILLI_CORES):
     """The share of the GPUs' capacity."""
-    machines, pods = read(directory)
+    machines, pods = read(directory, milli_cores)
     rng, capacity = random.Random(seed), sum(machine.gpus for machine in machines)
     stream, asked = rng.sample(pods, len(pods)), sum(map(size, pods))
     while (asked := asked + size(pod := rng.choice(pods))) <= DEMAND * capacity:

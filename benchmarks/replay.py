@@ -9,6 +9,8 @@ from pathlib import Path
 from local import HOSTLER, cluster
 
 NODES, GPUS, JOBS, COMPRESS = 4, 8, 300, 10_000
+# Any shorter, and a burst of new jobs takes turns on the 32 GPUs faster than two cores can start processes.
+MIN_RUN = "10s"
 TRIAL_JOBS = 20
 
 
@@ -25,7 +27,7 @@ def compare(trace, policy):
 
     That cost is measured beforehand, as the completion time of lone jobs that have nothing to do.
     """
-    settings = ["ranker.min_run=1s"]
+    settings = [f"ranker.min_run={MIN_RUN}"]
     same = [trace, "--jobs", JOBS, "--compress", COMPRESS]
     with (
         tempfile.TemporaryDirectory() as name,

@@ -9,7 +9,6 @@ import functools
 import os
 import statistics
 import sys
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +17,8 @@ from statistics import geometric_mean
 import packing
 import replay
 
+from hostler.loadgen.simulator import results, study
+from hostler.loadgen.traces.model import Machine
 from hostler.loadgen.traces.read import read_trace
 
 # Nodes of 8 GPUs, and the mean completion times that a separate simulator gives under fifo and tiresias.
@@ -39,6 +40,7 @@ VARIANTS = {
     "--preempt suspend": None,
     "--preempt never": None,
 }
+THOROUGH = ("tiresias", "elas-plus")
 PACKING_SEEDS = range(1, 11)
 
 
@@ -47,6 +49,12 @@ def simulate(trace, nodes, policy, *flags):
     began = time.monotonic()
     figures = replay.loadgen("simulate", trace, "--cluster", f"{nodes}x8", "--policy", policy, *flags)
     return figures["policies"][policy] | {"took_s": time.monotonic() - began}
+
+
+def thoroughly(directory, name, policy, seed):
+    jobs, cluster = read_trace(directory / f"{name}.csv").jobs, [Machine(8)] * LOADED[name][0]
+    run = study.simulate(jobs, cluster, policy, study.Setup(seed=seed, thorough=True))
+    return {"mean_jct_s": results.waits(run.outcomes).mean_jct_s}
 
 
 def side_by_side(function, cases):
@@ -131,26 +139,43 @@ class Bench:
             if least:
                 self.target(flags, gain(tiresias, runs), least)
 
+    def thorough(self):
+        """Simulated: with a pass every minute and no rank kept, which is closer to a live cluster."""
+        cases = [(self.directory, name, policy, self.seed[1]) for policy in THOROUGH for name in LOADED]
+        with ProcessPoolExecutor() as pool:
+            runs = list(pool.map(thoroughly, *zip(*cases, strict=True)))
+        tiresias, ours = runs[: len(LOADED)], runs[len(LOADED) :]
+        row("", THOROUGH)
+        pairs = zip(THOROUGH, (tiresias, ours), strict=True)
+        row("completion time against the usual", (f"{gain(r, self.loaded_set(p)):.3f}" for p, r in pairs))
+        self.target("elas-plus over tiresias", gain(tiresias, ours), 1.55)
+
     def scaling(self):
-        """Simulated: itp-06, and ten copies of it end to end. In seconds taken."""
-        nodes, jobs = LOADED["itp-06"][0], read_trace(self.directory / "itp-06.csv").jobs
+        """Simulated: itp-06, and ten copies of it end to end. In seconds of simulating."""
+        cluster, jobs = [Machine(8)] * LOADED["itp-06"][0], read_trace(self.directory / "itp-06.csv").jobs
+        longer = [j._replace(submit_s=j.submit_s + n * jobs[-1].submit_s) for n in range(10) for j in jobs]
+
+        def took_s(jobs, policy):
+            began = time.process_time()
+            study.simulate(jobs, cluster, policy, study.Setup(seed=self.seed[1]))
+            return time.process_time() - began
+
         row("", ("once", "ten times"))
-        with tempfile.TemporaryDirectory() as name:
-            longer, span_s = Path(name, "longer.csv"), jobs[-1].submit_s
-            lines = (f"{n * span_s + j.submit_s},{j.run_s},{j.gpus}\n" for n in range(10) for j in jobs)
-            longer.write_text("submit_time,duration,gpus\n" + "".join(lines))
-            ratios = []
-            for policy in POLICIES:
-                runs = self.on("itp-06", policy), simulate(longer, nodes, policy, *self.seed)
-                row(policy, (f"{run['took_s']:.1f}" for run in runs))
-                ratios.append(runs[1]["took_s"] / runs[0]["took_s"])
+        ratios = []
+        for policy in POLICIES:
+            # The short run comes before and after, as a machine's speed drifts.
+            before_s, long_s, after_s = (took_s(each, policy) for each in (jobs, longer, jobs))
+            row(policy, (f"{each:.1f}" for each in ((before_s + after_s) / 2, long_s)))
+            ratios.append(2 * long_s / (before_s + after_s))
         self.target("times as long, worst policy", max(ratios), most=12, shown=".1f")
 
     def packing(self):
         """Simulated: the share of Alibaba's GPUs that is allocated."""
         with ProcessPoolExecutor() as pool:
             shares = list(pool.map(functools.partial(packing.allocated, self.directory), PACKING_SEEDS))
+            whole = pool.submit(packing.allocated, self.directory, PACKING_SEEDS[0], 1000).result()
         row("least and most", (f"{each(shares):.2%}" for each in (min, max)))
+        row("first seed; and in whole cores", (f"{each:.2%}" for each in (shares[0], whole)))
         self.target(f"mean of {len(shares)} seeds", statistics.fmean(shares), 0.954, shown=".2%")
 
     def live(self):
@@ -169,7 +194,7 @@ class Bench:
 
 
 def main():
-    parts = ["venus", "loaded", "variants", "scaling", "packing", "live"]
+    parts = ["venus", "loaded", "variants", "thorough", "scaling", "packing", "live"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--traces", type=Path, default=Path(__file__).parents[2] / "shared/traces")

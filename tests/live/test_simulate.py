@@ -81,7 +81,7 @@ def test_one_seed_gives_one_result_with_no_outside_data(simulate, workload):
 )
 def test_bad_input_names_its_cause(simulate, tmp_path, arguments, cause):
     result = simulate(*arguments.split())
-    assert (result.returncode, result.stdout) == (2, "")
+    assert (result.returncode, result.stdout) == (1, "")
     assert cause in result.stderr
     assert (tmp_path / "jobs.csv").read_text() == HISTORY
 
@@ -95,6 +95,10 @@ def test_a_trace_is_played_live_and_its_long_job_makes_way(start, tmp_path, mode
     report = json.loads(result.stdout)
     assert (result.returncode, report["succeeded"], report["left_out"]) == (0, 2, TOO_BIG)
     long, short = sorted(cluster.client.jobs(), key=lambda job: job.id)
-    assert (long.user, long.preemptions, len(long.attempts)) == ("ada", 1, 2 if mode == "requeue" else 1)
+    assert (long.user, long.preemptions, len(long.attempts)) == (
+        "trace-ada",
+        1,
+        2 if mode == "requeue" else 1,
+    )
     assert short.finished_at < long.finished_at
     assert long.progress.epochs == 10

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from hostler.proto import limits
 from hostler.proto.codec import batches, encode
@@ -177,3 +178,11 @@ def test_no_gpu_is_left_without_the_cores_or_the_ram_that_jobs_need(hungry):
     assert world.place(**usual).node == "a"
     assert world.place(**usual | hungry).node == "b"
     assert sorted(world.place(**usual).node for _ in range(6)) == [*"aaabbb"]
+
+
+def test_a_booked_gpu_that_has_vanished_takes_no_other_with_it():
+    whole = node("a", gpus=2)
+    world = World(whole)
+    assert world.place(gpus=1).gpus == ("a0",)
+    world.write(NodeJoined(replace(whole, gpus=whole.gpus[1:])))
+    assert world.place(gpus=1).gpus == ("a1",)

@@ -8,9 +8,11 @@ import pytest
 from hostler.ledger.validate import validate
 from hostler.loadgen import scripts
 from hostler.loadgen.scripts import EPOCHS, Habits
-from hostler.loadgen.simulator import engine, ledger, ranks, results, study, workers
+from hostler.loadgen.simulator import engine, ledger, results, study, workers
 from hostler.loadgen.simulator.agents import Costs
+from hostler.loadgen.simulator.door import Door
 from hostler.loadgen.traces.model import Machine, Trace, TraceJob
+from hostler.proto.config import Config
 from hostler.proto.problems import UserError
 
 HOUR = 3600
@@ -128,15 +130,34 @@ def test_every_job_does_its_work_once_and_no_gpu_is_booked_twice(monkeypatch, re
     assert done.moments[-1][1:] == (0, 0)
 
 
-def test_keeping_ranks_for_a_while_changes_little(monkeypatch):
-    def mean_jct_s():
-        runs = [run(random_jobs(seed, 200), cluster=[Machine(4)] * 2, habits=Habits()) for seed in range(3)]
+def test_the_engines_short_cuts_change_little():
+    def mean_jct_s(thorough):
+        common = {"cluster": [Machine(4)] * 2, "habits": Habits(), "thorough": thorough}
+        runs = [run(random_jobs(seed, 200), **common) for seed in range(3)]
         return statistics.fmean(outcome.jct_s for each in runs for outcome in each.outcomes)
 
-    kept_s = mean_jct_s()
-    monkeypatch.setattr(ranks, "STALENESS", 0)
-    monkeypatch.setattr(engine, "_TICK", 1)
-    assert kept_s == pytest.approx(mean_jct_s(), rel=0.03)
+    assert mean_jct_s(False) == pytest.approx(mean_jct_s(True), rel=0.03)
+
+
+def test_a_job_starts_at_the_moment_that_it_is_overdue():
+    settings = ["ranker.fairness=true", "ranker.max_wait=777s"]
+    assert waits([(0, 3000, 1), (1, 10, 1)], "tiresias", settings=settings)[1] == 777
+
+
+def test_a_silent_job_is_seen_to_fall_behind_between_passes():
+    # At 3,600 GPU-seconds it drops into the second queue.
+    assert 450 <= waits([(0, HOUR, 8), (0, 100, 8)], "tiresias", [Machine(8)])[1] <= 450 * 1.2
+
+
+def test_jobs_that_only_ever_restart_end_the_run_with_the_cause():
+    jobs, settings = [(0, 10 * HOUR, 1)] * 3, ["ranker.max_wait=1m"]
+    with pytest.raises(UserError, match="got next to no work done; lower --restart-cost"):
+        run(jobs, habits=SILENT, costs=Costs(restart_s=HOUR), settings=settings)
+
+
+def test_suspending_takes_no_ram():
+    jobs = [(0, 10 * HOUR, 1), (HOUR, 100, 1)]
+    assert waits(jobs, cluster=[Machine(1, 8, 32 * 1024)], modes=("suspend", "never")) == [130, 15]
 
 
 def test_workers_give_what_one_process_does(monkeypatch):
@@ -178,6 +199,23 @@ def test_a_cluster_is_sized_to_the_load():
 def test_one_long_job_does_not_thin_out_the_load_of_the_others():
     jobs = [(0, 10**6, 1), *((at_s, 40, 1) for at_s in range(101))]
     assert examine(jobs, [Machine(8)] * 6).cluster.load == pytest.approx(41.4 / 48)
+
+
+def test_a_sweep_of_a_cluster_that_is_mostly_without_gpus():
+    sweep = examine([(0, 10, 1), (100, 10, 1)], [Machine(0, 64)] * 3 + [Machine(8, 64)], loads=[0.5]).sweep
+    assert [each.cluster.gpus for each in sweep] == [8, 8]
+
+
+def test_a_job_is_spread_over_nodes_of_different_sizes():
+    cluster = [Machine(8)] * 4 + [Machine(4)] * 2
+    assert waits([(0, 100, 39), (0, 100, 1), (0, 100, 1)], "fifo", cluster) == [0, 0, 100]
+
+
+def test_a_live_replay_leaves_out_a_gang_that_cannot_be_split_evenly():
+    job, cluster = TraceJob(0, 10, 12), [Machine(8), Machine(4)]
+    answers = [Door(cluster, Config(), ("never", "never"), even).admit(job) for even in (False, True)]
+    assert [role.shape.gpus for role in answers[0].roles] == [8, 4]
+    assert answers[1].startswith("too big for the cluster")
 
 
 def test_a_sweep_says_where_the_largest_job_stops_it():

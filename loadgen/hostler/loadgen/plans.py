@@ -8,10 +8,11 @@ from hostler.client import Node
 from hostler.loadgen import scripts
 from hostler.loadgen.scripts import EPOCHS, Habits
 from hostler.loadgen.simulator.agents import Costs
-from hostler.loadgen.simulator.door import Door
+from hostler.loadgen.simulator.door import NOBODY, Door
 from hostler.loadgen.sizing import Mode, Request, size_class
 from hostler.loadgen.traces.model import Machine, Trace
 from hostler.loadgen.workloads import MOST_JOBS, Arrival, as_trace
+from hostler.proto import limits
 from hostler.proto.config import Config
 from hostler.proto.problems import UserError
 
@@ -54,7 +55,7 @@ def for_trace(
 ) -> tuple[list[Planned], dict[str, int]]:
     """The jobs behave as they do in the simulator, given one seed. Those left out are counted."""
     machines = _machines(nodes)
-    door = Door(machines, Config(), modes)
+    door = Door(machines, Config(), modes, even=True)
     trace = door.sift(trace.compressed(compress))
     if len(trace.jobs) > MOST_JOBS:
         raise UserError(f"{trace.name} is over the limit of {MOST_JOBS:,} jobs in one run; see --jobs")
@@ -62,7 +63,9 @@ def for_trace(
     written = scripts.write([job.run_s for job in trace.jobs], habits, seed)
     planned = []
     for number, (job, script) in enumerate(zip(trace.jobs, written, strict=True), 1):
-        (request,) = door.sizer.requests(job, even=True)
+        # These jobs must not count against a real user's share, or pass for what that user's jobs need.
+        user = f"trace-{job.user or NOBODY}"[: limits.NAME_CHARS]
+        (request,) = door.sizer.requests(job._replace(user=user), even=True)
         times = " ".join(f"{seconds:.4f}" for seconds in (first_line_s, *script.ends_s))
         mode = modes[request["nodes"] > 1]
         request |= {

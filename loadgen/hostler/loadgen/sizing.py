@@ -100,7 +100,14 @@ class Sizer:
             whole, rest = divmod(job.gpus, size)
             if self._nodes_with(size) >= whole and self._nodes_with(rest or size) >= whole + bool(rest):
                 return [part for part in (Part(whole, size), Part(1, rest)) if all(part)]
-        return [Part(1, job.gpus)]  # which admission refuses
+        parts, rest = [], job.gpus
+        for size in sorted(filter(None, self._gpus), reverse=True):
+            whole = min(self._gpus[size], rest // size)
+            parts.append(Part(whole, size))
+            rest -= whole * size
+            if whole < self._gpus[size]:
+                return [part for part in (*parts, Part(1, rest)) if all(part)]
+        return [Part(1, job.gpus)] if rest else parts  # admission refuses the first
 
     def _nodes_with(self, gpus: int) -> int:
         return sum(count for size, count in self._gpus.items() if size >= gpus)

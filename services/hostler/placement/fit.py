@@ -37,6 +37,7 @@ class Room:
     awaited: Mapping[str, int] = field(default_factory=dict)
     appetite: Appetite = _NO_APPETITE
     tried: "dict[Need, tuple[Fit, ...]]" = field(default_factory=dict)
+    _most_gpus: int | None = None
 
     @property
     def healthy(self) -> NodeInfo:
@@ -49,8 +50,11 @@ class Room:
 
     @property
     def most_gpus(self) -> int:
-        """No more than this many are free. It is quicker than to look at each."""
-        return len(self.info.gpus) - len(self.books.owners)
+        """No more than this many are free. A job may own a GPU that its node no longer lists."""
+        if self._most_gpus is None:
+            owners = self.books.owners
+            self._most_gpus = len([gpu for gpu in self.gpus if gpu.uuid not in owners])
+        return self._most_gpus
 
     def with_books(self, books: Books) -> "Room":
         return Room(self.info, books, self.gpus, self.offers, self.reserve_mib, self.awaited, self.appetite)

@@ -35,6 +35,7 @@ class Floor:
         self.leaving_gpus: Counter[str] = Counter()
         self.turns: list[Job] = []
         self._bare: dict[str, Room] = {}
+        self._idle: dict[str, int] = {}
         self._held: dict[str, dict[int, Member]] = {}
         self.awaited = awaited = Counter(
             [uuid for job in state.suspended.values() for uuid in job.attempts[-1].members[0].booking.gpus]
@@ -112,8 +113,13 @@ class Floor:
 
     def idle_gpus(self, node: str) -> int:
         """Those that the ledger has no booking for, whatever this pass has done."""
-        books = self.state.nodes[node].books
-        return len(self.rooms[node].info.gpus) - len(books.owners) - len(books.tenants)
+        if node not in self._idle:
+            known = self.state.nodes[node]
+            owners, tenants = known.books.owners, known.books.tenants
+            self._idle[node] = len(
+                [g for g in known.info.gpus if g.uuid not in owners and g.uuid not in tenants]
+            )
+        return self._idle[node]
 
     def held_on(self, node: str) -> Collection[int]:
         return self._held.get(node, {}).keys()

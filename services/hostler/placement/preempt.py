@@ -50,6 +50,8 @@ class Preemptor:
         """Room from jobs that can all make way at once. An overdue job may take it whatever the ranks."""
 
         def ready(victim: Job) -> Candidate | None:
+            if self._now < victim.attempts[-1].since + self._min_run_s:
+                return None  # which its way would say too, but more slowly
             way = self.way(victim)
             if isinstance(way, str) or self._now < way.not_before or not (way.pays or overdue):
                 return None

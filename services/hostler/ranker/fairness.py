@@ -11,7 +11,7 @@ MOST_PATIENCE = 24
 # An overdue job is then left to run for this part of the time that it had to wait.
 TURN = 0.05
 # Turns of jobs that have run before are spaced so that they take this part of the cluster. But the next one
-# is never further off than the wait that earned the last, so a job that is overdue alone is not held up.
+# is never further off than the wait that earned the last.
 TURNS_SHARE = 0.01
 _MOST_OVERDUE = 100
 _NEVER = Turn(-math.inf, 0.0, 0.0, False)
@@ -56,6 +56,13 @@ def due(state: State, job: Job, max_wait_s: float, now: float) -> tuple[float, f
     return job.waiting_since + patience_s, patience_s
 
 
+def next_due_at(state: State, max_wait_s: float, now: float) -> float:
+    """Unless something else happens first, no other job becomes overdue before this."""
+    times = [_next_turn_at(state, on_gpus) for on_gpus in (False, True)]
+    times += [due(state, job, max_wait_s, now)[0] for job in _may_be_overdue(state, now)]
+    return min([at for at in times if at > now], default=math.inf)
+
+
 def _next_turn_at(state: State, on_gpus: bool) -> float:
     if not (turns := [turn for turn in state.turns.values() if turn.on_gpus == on_gpus]):
         return -math.inf
@@ -65,17 +72,16 @@ def _next_turn_at(state: State, on_gpus: bool) -> float:
 
 def _may_be_overdue(state: State, now: float) -> Iterable[Job]:
     """The first new job of each queue, those with room held, and others if it is time for a turn."""
-    yield from (job for jobs in state.waiting.values() if not (job := next(iter(jobs.values()))).attempts)
+    heads = [next(iter(jobs.values())) for jobs in state.waiting.values()]
+    yield from (job for job in heads if not job.attempts)
     yield from (
         job for each, hold in state.holds.items() if not (job := state.jobs[each]).attempts or hold.overdue
     )
     spaced = [_next_turn_at(state, on_gpus) <= now for on_gpus in (False, True)]
-    yield from [job for job in state.returned.values() if spaced[job.size.gpus > 0]]
-    for job in state.suspended.values():
-        if (
-            spaced[job.size.gpus > 0]
-            and state.nodes[job.attempts[-1].members[0].booking.node].silent_since is None
-        ):
+    if any(spaced[job.size.gpus > 0] for job in heads):
+        yield from [job for job in state.returned.values() if spaced[job.size.gpus > 0]]
+    for job in [job for job in state.suspended.values() if spaced[job.size.gpus > 0]]:
+        if state.nodes[job.attempts[-1].members[0].booking.node].silent_since is None:
             yield job
 
 

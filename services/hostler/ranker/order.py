@@ -1,5 +1,6 @@
 """Puts the running jobs and the head of each queue in order."""
 
+import heapq
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
@@ -28,6 +29,9 @@ class Ranks(dict[int, float]):
     def in_order(self, jobs: Iterable[int]) -> list[int]:
         return sorted(sorted(jobs), key=self.__getitem__)
 
+    def first(self, jobs: Collection[int], most: int) -> list[int]:
+        return [job for _, job in heapq.nsmallest(most, zip(map(self.__getitem__, jobs), jobs, strict=True))]
+
     def of(self, jobs: Sequence[int]) -> dict[int, float]:
         return dict(zip(jobs, map(self.__getitem__, jobs), strict=True))
 
@@ -44,9 +48,10 @@ def order(state: State, config: RankerConfig, ranks: Ranks, now: float, head: in
     """Of each queue it takes the `head` that rank first."""
     _, strict, ordinal = POLICIES[config.policy]
     waiting = list(state.suspended)
-    for queue in state.waiting.values():
-        contenders = _contenders(state, queue, head)
-        waiting += contenders if len(contenders) <= head else ranks.in_order(contenders)[:head]
+    for queue, jobs in state.waiting.items():
+        # Only jobs that have run have checkpoints.
+        contenders = jobs.keys() if queue.storages else _contenders(state, jobs, head)
+        waiting += contenders if len(contenders) <= head else ranks.first(contenders, head)
     waiting = ranks.in_order(waiting)
     running = ranks.in_order(state.placed.keys() - state.suspended.keys())
     over: set[int] = set()

@@ -62,7 +62,7 @@ class Agents:
 
     def __init__(self, state: State, nodes: Iterable[NodeInfo], costs: Costs) -> None:
         self.reports = {
-            node.name: Report(node=node, members={}, gpus={gpu.uuid: GpuUse() for gpu in node.gpus})
+            node.name: Report(node=node, members={}, gpus={gpu.uuid: GpuUse(used_mib=0) for gpu in node.gpus})
             for node in nodes
         }
         self.changed: dict[str, None] = {}
@@ -81,8 +81,11 @@ class Agents:
 
     def left_s(self, job: int, now: float) -> float:
         """The truth, which is for the oracle alone."""
+        return self._scripts[job].run_s - self.work_s(job, now)
+
+    def work_s(self, job: int, now: float) -> float:
         run = self._runs.get(job)
-        return self._scripts[job].run_s - (run.work_at(now) if run else self._saved_s.get(job, 0.0))
+        return run.work_at(now) if run else self._saved_s.get(job, 0.0)
 
     def next_at(self) -> float:
         """When a job next ends, or has been moved. Lines of output are not waited for."""

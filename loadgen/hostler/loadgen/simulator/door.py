@@ -33,15 +33,19 @@ def kind_of(job: TraceJob) -> TraceJob:
 class Door:
     """`modes` say how jobs on one node, and how gangs, make way.
 
+    With `even`, a gang has as many GPUs on each of its nodes, as one that is sent over HTTP must.
     Admission's answers depend only on the nodes, so each request is put to it once.
     """
 
-    def __init__(self, machines: Sequence[Machine], config: Config, modes: tuple[Mode, Mode]) -> None:
+    def __init__(
+        self, machines: Sequence[Machine], config: Config, modes: tuple[Mode, Mode], even: bool = False
+    ) -> None:
         self.nodes = nodes_of(machines)
         self._state = Ledger(self.nodes).state
         self._rooms = {n.name: Room(n, Books(), n.gpus, None, config.broker.reserve) for n in self.nodes}
         self._config = config
         self._modes = modes
+        self._even = even
         self.sizer = Sizer(
             self.nodes,
             config.broker.reserve,
@@ -64,7 +68,7 @@ class Door:
         kind = kind_of(job)
         if kind not in self._answers:
             try:
-                self._answers[kind] = self._spec(self.sizer.requests(kind))
+                self._answers[kind] = self._spec(self.sizer.requests(kind, self._even))
             except RefusedError as error:
                 more = _TOO_BIG.get(error.refusal.field or "")
                 self._answers[kind] = f"too big for the cluster ({more})" if more else f"refused: {error}"

@@ -1,25 +1,25 @@
 """Plays a trace through admission, the ranker, placement and `apply`, as their services would."""
 
-import heapq
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hostler.broker.policy import offer
-from hostler.ledger.state import Job, State
-from hostler.ledger.ways import way_of
+from hostler.ledger.state import State
 from hostler.loadgen.scripts import Script
 from hostler.loadgen.simulator.agents import Agents, Costs
 from hostler.loadgen.simulator.ledger import Ledger
 from hostler.loadgen.simulator.ranks import KeptRanks
 from hostler.loadgen.simulator.results import Moment
+from hostler.loadgen.simulator.watch import Watch
 from hostler.placement.allocate import allocate
 from hostler.placement.observe import observe
 from hostler.proto import events as e
 from hostler.proto.config import Config
-from hostler.proto.job import JobSpec, JobState
-from hostler.proto.messages import Ranking
+from hostler.proto.job import JobSpec
 from hostler.proto.node import NodeInfo
+from hostler.proto.problems import UserError
+from hostler.ranker.fairness import next_due_at
 from hostler.ranker.order import MOST_RANKED, order
 
 # A pass that starts this many is followed by another at once, so it need not rank far down any queue.
@@ -27,6 +27,8 @@ _MOST_STARTS = 8
 # Ranks drift even when nothing happens. A pass is made at least once in this many times ranker.min_run.
 _TICK = 10
 _STUCK_S = 30 * 86400
+# After this many preemptions, a job that has not done a second of work for each is taken to get nowhere.
+_LIVELOCK = 200
 
 
 class Arrival(NamedTuple):
@@ -36,23 +38,26 @@ class Arrival(NamedTuple):
 
 
 class Engine:
-    """With `oracle`, jobs are ranked by what they truly have left."""
+    """With `oracle`, jobs are ranked by what they truly have left.
 
-    def __init__(self, nodes: Sequence[NodeInfo], config: Config, costs: Costs, oracle: bool = False) -> None:
+    A `thorough` one makes a pass every ranker.min_run, and keeps no rank from one pass to the next.
+    """
+
+    def __init__(
+        self, nodes: Sequence[NodeInfo], config: Config, costs: Costs, oracle: bool, thorough: bool
+    ) -> None:
         self.ledger = Ledger(nodes)
         self.moments: list[Moment] = []
         self._state = self.ledger.state
         self._config = config
         self._agents = Agents(self._state, nodes, costs)
         self._offers = offer(self._state, self._agents.reports, config.broker.reserve)
-        self._ranks = KeptRanks(self._state, config.ranker, self._agents, oracle)
+        self._ranks = KeptRanks(self._state, config.ranker, self._agents, oracle, thorough)
         # The oracle alone can tell new jobs of one queue apart, so it has to see them all.
         self._head = MOST_RANKED if oracle else 2 * _MOST_STARTS
-        self._tick_s = _TICK * max(config.ranker.min_run, 1.0)
-        self._young: list[tuple[float, int, int]] = []
-        self._passed_at = 0.0
-        self._ranking: Ranking | None = None
-        self.passes = 0
+        self._tick_s = (1 if thorough else _TICK) * max(config.ranker.min_run, 1.0)
+        self._watch = Watch(self._state, config.ranker, self._agents, self._ranks, self._tick_s)
+        self._next_pass_at = 0.0
 
     def run(self, arrivals: Sequence[Arrival], on_ended: Callable[[int], None] = lambda _: None) -> State:
         """Job n of the state is the nth arrival. `on_ended` hears how many jobs have ended so far."""
@@ -68,10 +73,10 @@ class Engine:
             while upcoming and upcoming[-1].at_s <= now:
                 arrival = upcoming.pop()
                 agents.expect(self.ledger.submit(arrival.spec, now), arrival.script)
-            ripe = self._ripe(now)
-            if state.seq > seq or now >= self._passed_at + self._tick_s or self._may_be_taken(ripe, now):
+            if self._watch.calls_for_a_pass(now, surely=state.seq > seq or now >= self._next_pass_at):
                 while (state.waiting or state.suspended) and self._pass(now):
                     pass
+                self._rest(now)
                 self._note(now)
                 on_ended(state.last_job - state.pending - len(state.placed))
         return state
@@ -85,10 +90,8 @@ class Engine:
 
     def _pass(self, now: float) -> bool:
         """Whether another could do more."""
-        self.passes += 1
         state, config = self._state, self._config
-        self._passed_at = now
-        ranking = self._ranking = order(state, config.ranker, self._ranks.at(now), now, self._head)
+        ranking = self._watch.ranking = order(state, config.ranker, self._ranks.at(now), now, self._head)
         decisions = allocate(
             state, self._agents.reports, ranking, self._offers, config, now, _MOST_STARTS, explain=False
         ).decisions
@@ -100,49 +103,29 @@ class Engine:
         self._ranks.forget(state.jobs[decision.job] for decision in decisions)
         self._hear(now)
         started = [state.jobs[each.job] for each in decisions if isinstance(each, e.Started | e.Resumed)]
-        for job in () if ranking.strict else started:
-            heapq.heappush(self._young, (now + config.ranker.min_run, job.id, job.preemptions))
+        for job in started:
+            self._watch.add(job, now)
+            if job.preemptions >= _LIVELOCK and self._agents.work_s(job.id, now) < job.preemptions:
+                raise UserError(
+                    f"under {config.ranker.policy}, a job was preempted {job.preemptions:,} times and got next "
+                    "to no work done; lower --restart-cost, or raise ranker.min_run or ranker.max_wait"
+                )
         return len(started) < len(decisions) or sum(len(j.queue.members) for j in started) >= _MOST_STARTS
 
     def _hear(self, now: float) -> None:
         if news := [fact for report in self._agents.news() for fact in observe(self._state, report, now)]:
             self.ledger.write(news, now)
 
+    def _rest(self, now: float) -> None:
+        """Sets when to make a pass even if nothing happens."""
+        state, config = self._state, self._config.ranker
+        self._next_pass_at = now + self._tick_s
+        if config.fairness and (state.waiting or state.suspended) and not self._watch.strict:
+            self._next_pass_at = min(self._next_pass_at, next_due_at(state, config.max_wait, now))
+
     def _wake_at(self) -> float:
         """When a pass might do something though no job has come or gone."""
         state = self._state
-        if (
-            not (state.waiting or state.suspended)
-            or not state.placed
-            or not self._ranking
-            or self._ranking.strict
-        ):
+        if self._watch.strict or not (state.placed and (state.waiting or state.suspended)):
             return math.inf
-        return min(self._young[0][0] if self._young else math.inf, self._passed_at + self._tick_s)
-
-    def _ripe(self, now: float) -> list[Job]:
-        """The jobs that can be preempted from now on."""
-        ripe, young = [], self._young
-        while young and young[0][0] <= now:
-            _, job_id, preemptions = heapq.heappop(young)
-            job = self._state.placed.get(job_id)
-            if job and job.preemptions == preemptions and job.state == JobState.RUNNING:
-                way = way_of(job, self._agents.reports.get, self._config.ranker.min_run, now)
-                if not isinstance(way, str) and way.not_before > now:
-                    heapq.heappush(young, (way.not_before, job_id, preemptions))
-                elif not isinstance(way, str):
-                    ripe.append(job)
-        self._ranks.forget(ripe)
-        return ripe
-
-    def _may_be_taken(self, ripe: Sequence[Job], now: float) -> bool:
-        """Most rank before all that wait, and so are not worth a pass."""
-        last = self._ranking
-        if not ripe or last is None or last.over_share or self._state.holds:
-            return bool(ripe)
-        ranks = self._ranks.at(now)
-        waiting = (
-            rank for job, rank in last.waiting.items() if self._state.jobs[job].state != JobState.RUNNING
-        )
-        first = next(waiting, math.inf)
-        return any(job.attempts[-1].turn_s for job in ripe) or first < max([ranks[job.id] for job in ripe])
+        return min(self._watch.next_at(), self._next_pass_at)

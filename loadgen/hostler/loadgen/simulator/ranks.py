@@ -11,18 +11,21 @@ from hostler.ranker.order import Ranks
 from hostler.ranker.policy import DAY_S, POLICIES, view
 
 # With no news of a job, its rank is kept for this part of the time over which it changes.
-STALENESS = 0.05
+_STALENESS = 0.05
 
 
 class KeptRanks:
     """With `oracle`, a job's rank is the service that it truly still needs."""
 
-    def __init__(self, state: State, config: RankerConfig, agents: Agents, oracle: bool) -> None:
+    def __init__(
+        self, state: State, config: RankerConfig, agents: Agents, oracle: bool, thorough: bool
+    ) -> None:
         self._state = state
         self._config = config
         self._policy = POLICIES[config.policy]
         self._agents = agents
         self._oracle = oracle
+        self._thorough = thorough
         self._ranks = Ranks(self._anew)
         self._expiries: list[tuple[float, int]] = []
         self._until: dict[int, float] = {}
@@ -49,12 +52,14 @@ class KeptRanks:
         seen = view(
             self._state, job, newest_progress(job, self._agents.reports.get), self._config.min_run, now
         )
-        if seen.running:
+        if self._thorough:
+            self._keep(job_id, 0.0)
+        elif seen.running:
             span_s = seen.run_s if seen.forecast is None else min(seen.run_s, seen.forecast.left_s)
-            self._keep(job_id, max(self._config.min_run, STALENESS * span_s) if STALENESS else 0.0)
+            self._keep(job_id, max(self._config.min_run, _STALENESS * span_s))
         elif not self._policy.strict:
             # New jobs of one queue keep their order only if all are ranked at once, by the same history.
-            self._keep(job_id, STALENESS * (DAY_S + seen.waited_s) if job.attempts else 0.0)
+            self._keep(job_id, _STALENESS * (DAY_S + seen.waited_s) if job.attempts else 0.0)
         return self._policy.rank(seen)
 
     def _keep(self, job: int, seconds: float) -> None:

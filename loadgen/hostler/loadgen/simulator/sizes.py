@@ -21,6 +21,11 @@ def describe(jobs: Sequence[TraceJob], machines: Sequence[Machine]) -> Cluster:
     return Cluster(len(machines), sum(each.gpus for each in machines), demand / _supply(machines, on_gpus))
 
 
+def is_within(jobs: Sequence[TraceJob], machines: Sequence[Machine], load: float) -> bool:
+    on_gpus, demand = _demand(jobs, machines)
+    return demand <= load * _supply(machines, on_gpus)
+
+
 def usual_cluster(jobs: Sequence[TraceJob], door_of: DoorOf) -> list[Machine]:
     on_gpus, _ = _demand(jobs, [])
     machine = Machine(_USUAL_GPUS if on_gpus else 0)

@@ -35,13 +35,17 @@ _SETTINGS = (
 
 
 class Setup(NamedTuple):
-    """`modes` say how jobs on one node, and gangs, make way. `settings` are as for `--set`."""
+    """`modes` say how jobs on one node, and gangs, make way. `settings` are as for `--set`.
+
+    `thorough` takes none of the engine's short cuts, to show what they are worth.
+    """
 
     habits: Habits = Habits()
     costs: Costs = Costs()
     modes: tuple[Mode, Mode] = ("requeue", "requeue")
     settings: Sequence[str] = ()
     seed: int = 1
+    thorough: bool = False
 
     def check(self) -> None:
         self.config()
@@ -93,7 +97,7 @@ def study(
     ]
     shown = [*_recorded(jobs, runs[0]), *runs[: len(policies)]]
     assumptions = _assumptions(setup, shown, machines, chosen)
-    if sweep and len(others[0]) > 1 and sizes.describe(jobs, others[0][:-1]).load <= max(loads):
+    if sweep and sizes.is_within(jobs, others[0][:-1], max(loads)):
         assumptions.append(f"No cluster of fewer than {len(others[0])} such nodes has room for every job.")
     return Study(
         trace.name,
@@ -123,7 +127,7 @@ def simulate(
         spec = door.admit(job)
         assert not isinstance(spec, str), spec
         arrivals.append(Arrival(job.submit_s - jobs[0].submit_s, spec, script))
-    engine = Engine(door.nodes, settings, setup.costs, oracle=policy == ORACLE)
+    engine = Engine(door.nodes, settings, setup.costs, policy == ORACLE, setup.thorough)
     gc.disable()  # the state only grows, and has no cycles, so collecting would cost more with every job
     try:
         state = engine.run(arrivals, on_ended)
