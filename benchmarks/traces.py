@@ -18,6 +18,7 @@ import packing
 import replay
 
 from hostler.loadgen.simulator import results, study
+from hostler.loadgen.simulator.setup import Setup
 from hostler.loadgen.traces.model import Machine
 from hostler.loadgen.traces.read import read_trace
 
@@ -53,7 +54,7 @@ def simulate(trace, nodes, policy, *flags):
 
 def thoroughly(directory, name, policy, seed):
     jobs, cluster = read_trace(directory / f"{name}.csv").jobs, [Machine(8)] * LOADED[name][0]
-    run = study.simulate(jobs, cluster, policy, study.Setup(seed=seed, thorough=True))
+    run = study.simulate(jobs, cluster, policy, Setup(seed=seed, thorough=True))
     return {"mean_jct_s": results.waits(run.outcomes).mean_jct_s}
 
 
@@ -157,7 +158,7 @@ class Bench:
 
         def took_s(jobs, policy):
             began = time.process_time()
-            study.simulate(jobs, cluster, policy, study.Setup(seed=self.seed[1]))
+            study.simulate(jobs, cluster, policy, Setup(seed=self.seed[1]))
             return time.process_time() - began
 
         row("", ("once", "ten times"))

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.cluster import HOSTLER
+from tests.support.cluster import HOSTLER, python
 
 HISTORY = """submit_time,duration,gpus,user,state
 0,36000,4,ada,COMPLETED
@@ -46,6 +46,16 @@ def test_the_table_and_the_report(simulate, tmp_path):
     for text in ("Simulated: 2 jobs", "1 never started", "1.89x", "by the size of the cluster", "synthetic"):
         assert text in result.stdout
     assert "[bold]grace" in (tmp_path / "out.html").read_text()
+
+
+def test_a_narrow_terminal_cuts_no_figure(tmp_path):
+    (tmp_path / "jobs.csv").write_text(HISTORY)
+    flags = ["--cluster", "1x4", "--load", "0.5", "--policy", "fifo,oracle,tiresias,elas,elas-plus"]
+    code = f"import pty; pty.spawn({[HOSTLER, 'loadgen', 'simulate', str(tmp_path / 'jobs.csv'), *flags]})"
+    env = os.environ | {"COLUMNS": "64", "NO_COLOR": "1"}
+    said = subprocess.run(python(code), env=env, input="", capture_output=True, text=True, timeout=120).stdout
+    assert said.count("(2m10s)") == 4
+    assert "101%" in said.partition("by the size of the cluster")[2]
 
 
 def test_compressed_time(simulate):

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 import pytest
 
 from hostler.loadgen.page import render
-from hostler.loadgen.simulator.study import NAMES, Setup, study
+from hostler.loadgen.simulator.setup import NAMES, Setup
+from hostler.loadgen.simulator.study import study
 from hostler.loadgen.traces.model import Machine, Trace, TraceJob
 
 MISPLACED_LABELS = """() => [...document.querySelectorAll('.plot')].flatMap(plot => {

@@ -5,7 +5,8 @@ import csv
 import pytest
 
 from hostler.loadgen.simulator.results import figures
-from hostler.loadgen.simulator.study import Setup, study
+from hostler.loadgen.simulator.setup import Setup
+from hostler.loadgen.simulator.study import study
 from hostler.loadgen.traces.cluster import read_cluster
 from hostler.loadgen.traces.model import Machine
 from hostler.loadgen.traces.read import read_trace

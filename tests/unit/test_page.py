@@ -12,6 +12,7 @@ from hostler.loadgen.page.policies import MEANINGS
 from hostler.loadgen.page.timeline import means
 from hostler.loadgen.simulator import study as simulator
 from hostler.loadgen.simulator.results import Cluster, Moment, Outcome, Run, Sized, Study, Waits, verdict
+from hostler.loadgen.simulator.setup import NAMES, Setup
 from hostler.loadgen.traces.model import Machine, Trace, TraceJob
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -118,7 +119,7 @@ def test_the_recorded_history_and_the_oracle_are_not_passed_off_as_policies():
 def test_every_policy_is_explained_and_has_a_colour_and_dashes_of_its_own():
     style = parsed(made()).find("head/style").text
     rules = dict(re.findall(r"\.policy-(\S+) \{(.*)\}", style))
-    assert set(rules) == set(MEANINGS) == {*simulator.NAMES, "recorded"}
+    assert set(rules) == set(MEANINGS) == {*NAMES, "recorded"}
     for part in ("paint", "dashes"):
         assert len({str(re.findall(f"--{part}: ([^;]*)", rule)) for rule in rules.values()}) == len(rules)
 
@@ -158,7 +159,7 @@ def test_the_sweep_answers_with_a_size_above_which_all_are_enough():
         ["6h", "8", "8"],
     ]
     current = tables(page, "Mean wait (and p99 wait)")[0][1]
-    assert current == ["2 nodes, 16 GPUs (this report)", "85%", "1h20m (2h40m)", "1h23m (2h46m)"]
+    assert current == ["2 nodes with 16 GPUs (this report)", "85%", "1h20m (2h40m)", "1h23m (2h46m)"]
     worse = [sized(gpus, fifo=0, elas_plus=9000) for gpus in (16, 24)]
     assert "does worse even on the largest" in words(made(sweep=worse))
     assert "How many" not in words(made())
@@ -230,7 +231,7 @@ def test_the_size_is_bounded_and_no_user_is_dropped():
 )
 def test_odd_histories_give_no_empty_or_broken_chart(jobs, gpus, said):
     trace = Trace("odd.csv", "CSV", jobs, {}, datetime(2024, 1, 1, tzinfo=UTC))
-    page = parsed(simulator.study(trace, [Machine(gpus, 4)], ["fifo", "oracle"], simulator.Setup(), [0.5]))
+    page = parsed(simulator.study(trace, [Machine(gpus, 4)], ["fifo", "oracle"], Setup(), [0.5]))
     assert said in text(page)
     assert not re.search(r"\b(nan|inf|None)\b", ElementTree.tostring(page, "unicode"))
     assert plots(page)

@@ -11,17 +11,19 @@ from hostler.loadgen.scripts import EPOCHS, Habits
 from hostler.loadgen.simulator import engine, ledger, results, study, workers
 from hostler.loadgen.simulator.agents import Costs
 from hostler.loadgen.simulator.door import Door
+from hostler.loadgen.simulator.setup import NAMES, Setup
 from hostler.loadgen.traces.model import Machine, Trace, TraceJob
 from hostler.proto.config import Config
 from hostler.proto.problems import UserError
 
 HOUR = 3600
+ONE_GPU = (Machine(1),)
 EXACT = Habits(early_stop=0, noise=0)
 SILENT = Habits(reporting=0)
 
 
-def run(jobs, policy="elas-plus", cluster=(Machine(1),), habits=EXACT, **setup):
-    return study.simulate([TraceJob(*job) for job in jobs], cluster, policy, study.Setup(habits, **setup))
+def run(jobs, policy="elas-plus", cluster=ONE_GPU, habits=EXACT, **setup):
+    return study.simulate([TraceJob(*job) for job in jobs], cluster, policy, Setup(habits, **setup))
 
 
 def waits(*arguments, **options):
@@ -30,7 +32,7 @@ def waits(*arguments, **options):
 
 def examine(jobs, cluster=None, policies=("fifo",), loads=(), left_out=None):
     trace = Trace("history", "CSV", [TraceJob(*job) for job in jobs], left_out or {})
-    return results.figures(study.study(trace, cluster, policies, study.Setup(EXACT), loads))
+    return results.figures(study.study(trace, cluster, policies, Setup(EXACT), loads))
 
 
 def random_jobs(seed, number, users=(None,)):
@@ -104,7 +106,7 @@ def test_a_gang_takes_whole_nodes_and_leaves_the_rest_of_one_more():
     assert waits([(0, 100, 6), (0, 100, 2), (0, 100, 1)], "fifo", [Machine(4)] * 2) == [0, 0, 100]
 
 
-@pytest.mark.parametrize("policy", study.NAMES)
+@pytest.mark.parametrize("policy", NAMES)
 def test_only_the_oracle_can_tell_how_long_a_silent_job_will_run(records, policy):
     def until_it_could_end(run_s):
         records.clear()
@@ -116,7 +118,7 @@ def test_only_the_oracle_can_tell_how_long_a_silent_job_will_run(records, policy
 
 
 @pytest.mark.parametrize("mode", ["requeue", "suspend", "never"])
-@pytest.mark.parametrize("policy", study.NAMES)
+@pytest.mark.parametrize("policy", NAMES)
 def test_every_job_does_its_work_once_and_no_gpu_is_booked_twice(monkeypatch, records, policy, mode):
     states, play = [], engine.Engine.run
     monkeypatch.setattr(engine.Engine, "run", lambda *given: states.append(play(*given)) or states[-1])
@@ -168,7 +170,7 @@ def test_workers_give_what_one_process_does(monkeypatch):
 
 
 def test_the_baselines_run_without_the_guards():
-    policies = examine([(0, 1, 1)], policies=study.NAMES).policies
+    policies = examine([(0, 1, 1)], policies=NAMES).policies
     assert [name for name, each in policies.items() if each.fairness_guards] == ["elas", "elas-plus"]
 
 
@@ -190,7 +192,7 @@ def test_jobs_that_could_never_run_are_counted_with_those_that_never_did():
 
 def test_a_cluster_is_sized_to_the_load():
     jobs = [(at_s, 40, 1) for at_s in range(101)]
-    assert examine(jobs).cluster == results.Cluster(6, 48, pytest.approx(40.4 / 48))
+    assert examine(jobs).cluster == results.Cluster(6, 48, pytest.approx(40.4 / 48), 384)
     sweep = examine(jobs, loads=(0.5, 2)).sweep
     assert [each.cluster.nodes for each in sweep] == [3, 6, 11]
     assert [each.policies["fifo"].mean_wait_s > 0 for each in sweep] == [True, False, False]
@@ -224,6 +226,18 @@ def test_a_sweep_says_where_the_largest_job_stops_it():
 
     assert said([0.85]) == "No cluster of fewer than 4 such nodes has room for every job."
     assert "No cluster of fewer" not in said([0.05])
+
+
+def test_what_could_mislead_is_said():
+    jobs = [(0, 10, 1), (0, 10, 0), (0, 10, 16)]
+    said = " ".join(examine(jobs, [Machine(8)], loads=[0.01]).assumptions)
+    for text in (
+        "taken to have 64",
+        "backfill",
+        "too big for this cluster (1 job) is left out at every size",
+    ):
+        assert text in said
+    assert examine([(0, 10, 0)]).cluster.size == "1 node with 64 cores"
 
 
 def test_scripts_have_the_habits_asked_for():

@@ -377,3 +377,17 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(read, text, data):
     except UserError:
         return
     assert all(job.submit_s >= 0 and job.run_s >= 0 and job.gpus >= 0 for job in jobs)
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows", "ids"),
+    [
+        ("job_id,vc,gpu_num,cpu_num", ["2 0", "1 0", "3 5"], "213"),
+        ("job_id,vc,gpu_num,cpu_num", ["3 5", "2 0", "1 0"], "123"),
+        ("job_id,team,gpus,cpus", ["2 0", "1 0", "3 5"], "123"),
+    ],
+)
+def test_only_a_sorted_helios_file_keeps_its_order_within_a_second(tmp_path, columns, rows, ids):
+    lines = (f"{job},a,1,1,{at_s},10" for job, at_s in map(str.split, rows))
+    (tmp_path / "trace").write_text("\n".join([f"{columns},submit_time,duration", *lines]))
+    assert "".join(job.id for job in read_trace(tmp_path / "trace").jobs) == ids

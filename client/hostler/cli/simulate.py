@@ -91,6 +91,7 @@ def simulate(
     from hostler.loadgen import workloads
     from hostler.loadgen.simulator import results, study
     from hostler.loadgen.simulator.agents import Costs
+    from hostler.loadgen.simulator.setup import NAMES, Setup
     from hostler.loadgen.traces.cluster import read_cluster
 
     costs = Costs(
@@ -99,11 +100,11 @@ def simulate(
         options.seconds("--first-progress", first_progress),
     )
     habits = options.habits(reporting, early_stop, misleading, noise)
-    setup = study.Setup(habits, costs, options.modes(preempt, preempt_gangs), settings or (), seed)
+    setup = Setup(habits, costs, options.modes(preempt, preempt_gangs), settings or (), seed)
     setup.check()
     if not 1 <= compress <= _MOST_COMPRESSED:
         raise UserError(f"--compress is a factor from 1 to {_MOST_COMPRESSED:,}, not {compress:g}")
-    policies, loads = _policies(policy, study.NAMES), _loads(load)
+    policies, loads = _policies(policy, NAMES), _loads(load)
     if report:
         _check_report(report, [trace, Path(cluster) if cluster else None])
     machines = read_cluster(cluster) if cluster is not None else None

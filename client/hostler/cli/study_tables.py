@@ -1,6 +1,6 @@
 """A simulation's figures, for the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
@@ -14,7 +14,7 @@ from hostler.proto.units import format_duration
 def parts(figures: Figures) -> Iterator[RenderableType]:
     rows = ({RECORDED: figures.recorded} if figures.recorded else {}) | figures.policies
     cluster, subject = figures.cluster, rows[figures.subject]
-    where = f"{count(cluster.nodes, 'node')} with {count(cluster.gpus, 'GPU')}, at {cluster.load:.0%} load"
+    where = f"{cluster.size}, at {cluster.load:.0%} load"
     yield cell(
         f"Simulated: {count(subject.jobs, 'job')} of {figures.trace} ({figures.format}) on {where}", "bold"
     )
@@ -22,7 +22,7 @@ def parts(figures: Figures) -> Iterator[RenderableType]:
         yield f"Left out: {describe_left_out(figures.left_out)}."
     yield ""
     headings = ["POLICY", "MEAN COMPLETION", "MEAN WAIT", "P99 WAIT", "MAX WAIT", "PREEMPTIONS", "GPU USE"]
-    yield table(headings, [_row(name, summary) for name, summary in rows.items()], wrapping=())
+    yield _table(headings, [_row(name, summary) for name, summary in rows.items()])
     if figures.against:
         yield ""
         headings = [
@@ -42,7 +42,7 @@ def parts(figures: Figures) -> Iterator[RenderableType]:
             ]
             for name, duel in figures.against.items()
         ]
-        yield table(headings, duels, wrapping=())
+        yield _table(headings, duels)
     yield ""
     by_size = [
         [
@@ -52,24 +52,35 @@ def parts(figures: Figures) -> Iterator[RenderableType]:
         ]
         for size, waits in subject.by_size.items()
     ]
-    yield table(["MEAN WAIT OF", "JOBS", *(name.upper() for name in rows)], by_size, wrapping=())
+    yield _table(["MEAN WAIT OF", "JOBS", *(name.upper() for name in rows)], by_size)
     if figures.sweep:
         yield ""
         yield cell("Mean wait (and p99 wait), by the size of the cluster", "bold")
         sizes = [
             [
                 each.cluster.nodes,
-                each.cluster.gpus,
+                each.cluster.gpus or each.cluster.cpus,
                 f"{each.cluster.load:.0%}",
                 *map(_waits, each.policies.values()),
             ]
             for each in figures.sweep
         ]
-        yield table(
-            ["NODES", "GPUS", "LOAD", *(name.upper() for name in figures.policies)], sizes, wrapping=()
+        yield _table(
+            [
+                "NODES",
+                "GPUS" if cluster.gpus else "CORES",
+                "LOAD",
+                *(name.upper() for name in figures.policies),
+            ],
+            sizes,
         )
     yield ""
     yield from figures.assumptions
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> RenderableType:
+    """On a narrow terminal its cells wrap, for a figure that is cut looks like another."""
+    return table(headings, rows, wrapping=range(len(headings)))
 
 
 def _row(name: str, summary: Summary) -> list[str]:

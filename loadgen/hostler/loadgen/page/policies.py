@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from hostler.loadgen.page.markup import Html, tag
 from hostler.loadgen.simulator.results import RECORDED, Figures, Summary
-from hostler.loadgen.simulator.study import ORACLE
+from hostler.loadgen.simulator.setup import ORACLE
 
 MEANINGS = {
     RECORDED: "What the trace says really happened, on the cluster it came from. It is not simulated.",
-    "fifo": "First come, first served.",
+    "fifo": "First come, first served, in one strict queue with no backfill.",
     "tiresias": "Jobs that have had little GPU time so far go first.",
     "elas": "Jobs that have had little GPU time, and progress quickly, go first.",
     "elas-plus": "Hostler's default: jobs with the least work left, judged by their progress, go first.",

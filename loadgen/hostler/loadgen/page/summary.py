@@ -2,29 +2,24 @@
 
 from hostler.loadgen.page.markup import Html, clipped, joined, note, table, tag
 from hostler.loadgen.page.policies import MEANINGS, in_prose, key, paint, summaries
+from hostler.loadgen.simulator.caveats import UNLIKE_THE_RECORD
 from hostler.loadgen.simulator.results import RECORDED, Duel, Figures, Summary
 from hostler.loadgen.traces.model import describe_left_out
 from hostler.proto.text import count
 from hostler.proto.units import format_duration
 
 _NOTABLE = 1.01
-_UNLIKE = (
-    "The real cluster may have had another size, other jobs, quotas or outages, "
-    "so not all of the difference from the recorded history is the scheduler's doing."
-)
 
 
 def header(figures: Figures) -> Html:
     cluster, jobs = figures.cluster, summaries(figures)[figures.subject].jobs
-    gpus = count(cluster.gpus, "GPU") if cluster.gpus else "no GPUs"
     return tag(
         "header",
         tag("p", tag("span", "Simulated", class_="badge"), " by Hostler's scheduler, in virtual time"),
         tag("h1", clipped(figures.trace, 120)),
         tag(
             "p",
-            f"{count(jobs, 'job')} ({figures.format}) on {count(cluster.nodes, 'node')} with {gpus}, "
-            f"at {cluster.load:.0%} load.",
+            f"{count(jobs, 'job')} ({figures.format}) on {cluster.size}, at {cluster.load:.0%} load.",
         ),
         note(f"Left out: {clipped(describe_left_out(figures.left_out))}.") if figures.left_out else None,
     )
@@ -47,7 +42,7 @@ def overview(figures: Figures) -> Html:
             class_="lead",
         ),
         tag("div", *cards, class_="cards") if figures.against else None,
-        note(_UNLIKE) if figures.recorded else None,
+        note(UNLIKE_THE_RECORD) if figures.recorded else None,
         table("Summary", [*headings, "Preemptions", "GPU use"], (_row(*each) for each in rows.items())),
         note(
             "Completion time runs from submission to the end. The wait is all of it but the job's own run, "

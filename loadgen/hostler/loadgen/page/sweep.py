@@ -7,6 +7,7 @@ from hostler.loadgen.page import axes, charts
 from hostler.loadgen.page.markup import Child, Html, joined, note, section, table, tag
 from hostler.loadgen.page.policies import in_prose, key
 from hostler.loadgen.simulator.results import Cluster, Figures, Sized, Waits
+from hostler.loadgen.simulator.setup import BASELINES
 from hostler.proto.text import count
 from hostler.proto.units import format_duration
 
@@ -52,10 +53,12 @@ def _fewest(tried: Sequence[Sized], policy: str, mean_wait_s: float) -> int | No
 
 
 def _answer(figures: Figures) -> Html | None:
-    other = next((name for name in figures.policies if name != figures.subject), None)
-    if other is None:
+    """Against the best of the schedulers that are not Hostler's, or else any other."""
+    others = {name: each.mean_wait_s for name, each in figures.policies.items() if name != figures.subject}
+    if not others:
         return None
-    unit, wait_s = _unit(figures.cluster), figures.policies[other].mean_wait_s
+    other = min(others, key=lambda name: (name not in BASELINES, others[name]))
+    unit, wait_s = _unit(figures.cluster), others[other]
     fewest = _fewest(figures.sweep, figures.subject, wait_s)
     smallest = " No smaller cluster was tried." * (fewest == _size(figures.sweep[0].cluster))
     return tag(
@@ -93,9 +96,12 @@ def _needs(figures: Figures) -> Html:
 
 def _row(sized: Sized, current: bool) -> list[Child]:
     cluster = sized.cluster
-    name = count(cluster.nodes, "node") + f", {count(cluster.gpus, 'GPU')}" * bool(cluster.gpus)
     waits = (
         joined(format_duration(each.mean_wait_s), tag("small", f" ({format_duration(each.p99_wait_s)})"))
         for each in sized.policies.values()
     )
-    return [joined(name, tag("small", " (this report)") if current else None), f"{cluster.load:.0%}", *waits]
+    return [
+        joined(cluster.size, tag("small", " (this report)") if current else None),
+        f"{cluster.load:.0%}",
+        *waits,
+    ]

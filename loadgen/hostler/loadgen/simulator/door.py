@@ -16,7 +16,8 @@ from hostler.proto.job import JobSpec
 from hostler.proto.problems import RefusedError, UserError
 
 NOBODY = "unknown"
-_TOO_BIG = {
+TOO_BIG = "too big for the cluster"
+_NEEDS = {
     "gpus": "more GPUs",
     "nodes": "more nodes",
     "gpu_memory": "more GPU memory",
@@ -70,8 +71,8 @@ class Door:
             try:
                 self._answers[kind] = self._spec(self.sizer.requests(kind, self._even))
             except RefusedError as error:
-                more = _TOO_BIG.get(error.refusal.field or "")
-                self._answers[kind] = f"too big for the cluster ({more})" if more else f"refused: {error}"
+                more = _NEEDS.get(error.refusal.field or "")
+                self._answers[kind] = f"{TOO_BIG} ({more})" if more else f"refused: {error}"
         return self._answers[kind]
 
     def _spec(self, requests: Sequence[Request]) -> JobSpec:

@@ -107,8 +107,8 @@ class Engine:
             self._watch.add(job, now)
             if job.preemptions >= _LIVELOCK and self._agents.work_s(job.id, now) < job.preemptions:
                 raise UserError(
-                    f"under {config.ranker.policy}, a job was preempted {job.preemptions:,} times and got next "
-                    "to no work done; lower --restart-cost, or raise ranker.min_run or ranker.max_wait"
+                    f"under {config.ranker.policy}, a job was preempted {job.preemptions:,} times and got "
+                    "next to no work done; lower --restart-cost, or raise ranker.min_run or ranker.max_wait"
                 )
         return len(started) < len(decisions) or sum(len(j.queue.members) for j in started) >= _MOST_STARTS
 

@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from hostler.loadgen.sizing import size_class
 from hostler.loadgen.spread import percentile
+from hostler.proto.text import count
 
 RECORDED = "recorded"
 # A job has won or lost only if its completion time changed by more than this part, and by this long.
@@ -84,6 +85,12 @@ class Cluster(Struct, frozen=True):
     nodes: int
     gpus: int
     load: float
+    cpus: int = 0
+
+    @property
+    def size(self) -> str:
+        what = count(self.gpus, "GPU") if self.gpus else count(self.cpus, "core")
+        return f"{count(self.nodes, 'node')} with {what}"
 
 
 class Sized(Struct, frozen=True):

@@ -18,7 +18,8 @@ DoorOf = Callable[[Sequence[Machine]], Door]
 
 def describe(jobs: Sequence[TraceJob], machines: Sequence[Machine]) -> Cluster:
     on_gpus, demand = _demand(jobs, machines)
-    return Cluster(len(machines), sum(each.gpus for each in machines), demand / _supply(machines, on_gpus))
+    gpus, cpus = _supply(machines, True), _supply(machines, False)
+    return Cluster(len(machines), gpus, demand / (gpus if on_gpus else cpus), cpus)
 
 
 def is_within(jobs: Sequence[TraceJob], machines: Sequence[Machine], load: float) -> bool:

@@ -101,7 +101,7 @@ def _yaml_groups(name: str, text: str) -> Iterator[tuple[int, Record]]:
 
 def _groups_in(table: Table) -> Iterator[tuple[int, Machine]]:
     if not table.columns("gpus") and not table.columns("gres"):
-        raise table.lacks("the GPUs of a node", f"name one gpus, or run {_SINFO}")
+        raise table.lacks("the GPUs of a node", f"call it 'gpus', or run {_SINFO}")
     sinfo = bool(table.columns("gres"))
     columns = zip(
         table.rows,

@@ -88,11 +88,13 @@ JOBS = Vocabulary(
         "submit": """submit submit_time submit_date submit_ts submitted submitted_at submitted_time
             submitted_on submission submission_time submission_date time_submit timestamp arrival arrival_time
             arrive_time arrived_at created created_at created_time create_time creation_time queued_at
+            date_submitted time_submitted date_created
             | time datetime | date""",
         "start": """start start_time start_date start_ts started started_at started_time time_start begin
-            begin_time | scheduled_time""",
+            begin_time date_started time_started | scheduled_time""",
         "end": """end end_time end_date end_ts ended ended_at time_end finish finish_time finished finished_at
-            finished_time completed_at stop_time | deletion_time""",
+            finished_time completed_at stop_time date_finished time_finished date_ended time_ended
+            | deletion_time""",
         "run": """duration job_duration run run_time run_duration running_time elapsed elapsed_time
             elapsed_raw exec_time execution_time | wall_time wall_clock length""",
         "wait": "wait wait_time waited waiting_time queue_wait",

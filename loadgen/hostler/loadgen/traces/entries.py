@@ -45,7 +45,7 @@ class Entry(NamedTuple):
 def read_needs(table: Table) -> list[Needs | None]:
     """None where a row does not give its GPUs."""
     if not any(table.columns(role) for role in ("gpus", "gpus_per_node")):
-        raise table.lacks("the GPUs", "name one gpus")
+        raise table.lacks("the GPUs", "call it 'gpus'")
     nodes = [int(count) if count else None for count in values.amounts(table, "nodes", whole=True)]
 
     def totals(sums: Sequence[float | None], each: Sequence[float | None]) -> list[float | None]:

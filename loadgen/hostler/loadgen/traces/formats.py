@@ -14,6 +14,7 @@ from hostler.loadgen.traces.times import DateOrder, parse_date
 from hostler.proto.problems import UserError
 from hostler.proto.text import count, quoted
 
+HELIOS = "Helios"
 SACCT = "Slurm sacct"
 HOSTLER = "Hostler history"
 SWF = "SWF"
@@ -28,7 +29,7 @@ _SIGNATURES = (
     (SACCT, "jobid jobname elapsed"),
     (SACCT, "jobid submit elapsed state"),
     ("Alibaba 2023", "gpumilli creationtime deletiontime scheduledtime"),
-    ("Helios", "jobid vc gpunum cpunum submittime"),
+    (HELIOS, "jobid vc gpunum cpunum submittime"),
     ("Philly", "timestamp duration numgpus gputime cluster"),
     ("ITP", "jobid submissiontime duration numgpu"),
 )

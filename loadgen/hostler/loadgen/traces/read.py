@@ -1,5 +1,6 @@
 """From a file to a Trace."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from hostler.loadgen.traces import slurm
 from hostler.loadgen.traces.entries import NEVER_STARTED, REPEATED, Entry, read_entries, read_needs
-from hostler.loadgen.traces.formats import HOSTLER, SACCT, open_table
+from hostler.loadgen.traces.formats import HELIOS, HOSTLER, SACCT, open_table
 from hostler.loadgen.traces.model import Trace, TraceJob, describe_left_out
 from hostler.loadgen.traces.table import Table
 from hostler.loadgen.traces.times import FIRST_DATE_S, DateOrder, read_times
@@ -42,15 +43,19 @@ def read_trace(
     first = min(job.submit_s for job in jobs)
     jobs = [TraceJob(round(job.submit_s - first, 6), *job[1:]) for job in jobs]
     began = datetime.fromtimestamp(first, UTC) if first >= FIRST_DATE_S else None
-    return Trace(label(path.name), table.format, sorted(jobs, key=_place_in_line), causes, began)
+    # Published results on Helios take jobs of one second in the order of the file, and not by id.
+    if table.format != HELIOS or any(a.submit_s > b.submit_s for a, b in itertools.pairwise(jobs)):
+        jobs.sort(key=_place_in_line)
+    return Trace(label(path.name), table.format, jobs, causes, began)
 
 
 def _check_columns(table: Table) -> None:
     sacct = table.format == SACCT
     if not table.columns("submit"):
-        raise table.lacks("the submit time", "add Submit to sacct's --format" if sacct else "name one submit")
+        fix = "add Submit to sacct's --format" if sacct else "call it 'submit'"
+        raise table.lacks("the submit time", fix)
     if not table.columns("run") and not (table.columns("start") and table.columns("end")):
-        fix = "add Elapsed to sacct's --format" if sacct else "name one duration, or two start and end"
+        fix = "add Elapsed to sacct's --format" if sacct else "call it 'duration', or give 'start' and 'end'"
         raise table.lacks("the run time", fix)
 
 

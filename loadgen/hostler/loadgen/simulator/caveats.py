@@ -1,0 +1,77 @@
+"""The sentences that say what a simulation assumed, so that its figures are not taken for more."""
+
+from collections.abc import Iterator, Sequence
+
+from hostler.loadgen.simulator import sizes
+from hostler.loadgen.simulator.door import TOO_BIG
+from hostler.loadgen.simulator.results import RECORDED, Run
+from hostler.loadgen.simulator.setup import ORACLE, Setup
+from hostler.loadgen.sizing import cores_of
+from hostler.loadgen.traces.model import Machine, Trace, TraceJob
+from hostler.proto.text import count
+from hostler.proto.units import format_duration
+
+UNLIKE_THE_RECORD = (
+    "The real cluster may have had another size, other jobs, quotas or outages, "
+    "so not all of the difference from the recorded history is the scheduler's doing."
+)
+_WAYS = {"requeue": "can be requeued", "suspend": "can be suspended", "never": "are never preempted"}
+
+
+def of_jobs(setup: Setup) -> Iterator[str]:
+    habits, costs, (alone, gangs) = setup.habits, setup.costs, setup.modes
+    parts = [
+        f"Jobs {_WAYS[alone]}"
+        if alone == gangs
+        else f"Jobs on one node {_WAYS[alone]}, and gangs {_WAYS[gangs]}"
+    ]
+    if setup.modes != ("never", "never"):
+        parts.append(f"a preemption costs {format_duration(costs.restart_s)}")
+    if costs.start_s:
+        parts.append(f"each start costs {format_duration(costs.start_s)}")
+    yield "; ".join(parts) + "."
+    if setup.modes == ("suspend", "never"):
+        yield "Jobs that are suspended for a gang wait until it ends, so compare with --preempt never too."
+    misleading = f" In {habits.misleading:.0%} it says nothing true." if habits.misleading else ""
+    yield (
+        f"Progress is synthetic (seed {setup.seed}): {habits.reporting:.0%} of jobs print it, epochs vary by "
+        f"{habits.noise:.0%}, and {habits.early_stop:.0%} of jobs stop early.{misleading}"
+    )
+
+
+def of_the_cluster(jobs: Sequence[TraceJob], machines: Sequence[Machine], chosen: bool) -> Iterator[str]:
+    if chosen:
+        yield (
+            "No cluster was given, so this is the smallest with room for every job and a load of at most "
+            f"{sizes.USUAL_LOAD:.0%}."
+        )
+    on_gpus = {bool(job.gpus or job.gpu_share or job.gpu_memory_mib) for job in jobs}
+    if unknown := [machine for machine in machines if not machine.cpus]:
+        cores = " or ".join(map(str, sorted(set(map(cores_of, unknown)))))
+        if False in on_gpus:
+            yield f"The cluster gives no cores, so a node is taken to have {cores}."
+        if True in on_gpus:
+            yield "The cores that GPU jobs asked for do not count, since the cluster gives none."
+    if not all(machine.memory_mib for machine in machines):
+        yield "No job waits for RAM, which the cluster does not give."
+
+
+def of_policies(setup: Setup, runs: Sequence[Run]) -> Iterator[str]:
+    names = [run.policy for run in runs]
+    if RECORDED in names:
+        yield UNLIKE_THE_RECORD
+    if "fifo" in names:
+        yield "fifo is one strict queue. Slurm does better than that, with backfill and partitions."
+    if bare := [run.policy for run in runs if not run.guarded and run.policy != RECORDED]:
+        yield f"Without Hostler's fairness guards: {', '.join(bare)}."
+    if ORACLE in names:
+        yield "The oracle knows true run times, so it is a yardstick and no real policy."
+    if setup.settings:
+        yield f"Settings: {', '.join(setup.settings)}."
+
+
+def of_the_sweep(trace: Trace, smallest: Sequence[Machine], most_load: float) -> Iterator[str]:
+    if too_big := sum(number for cause, number in trace.left_out.items() if cause.startswith(TOO_BIG)):
+        yield f"What is too big for this cluster ({count(too_big, 'job')}) is left out at every size."
+    if sizes.is_within(trace.jobs, smallest[:-1], most_load):
+        yield f"No cluster of fewer than {len(smallest)} such nodes has room for every job."

@@ -1,0 +1,51 @@
+"""What a simulation is told, beside its jobs and its cluster."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hostler.loadgen.scripts import Habits
+from hostler.loadgen.simulator.agents import Costs
+from hostler.loadgen.sizing import Mode
+from hostler.proto import config
+from hostler.proto.config import Config
+from hostler.proto.problems import UserError
+from hostler.ranker.policy import POLICIES
+
+ORACLE = "oracle"
+NAMES = (*POLICIES, ORACLE)
+BASELINES = ("fifo", "tiresias")
+# Other schedulers have no such guards, and a bound should not pay for them.
+_UNGUARDED = (*BASELINES, ORACLE)
+_SETTINGS = (
+    "ranker.min_run",
+    "ranker.fairness",
+    "ranker.max_wait",
+    "admission.default_memory",
+    "broker.reserve",
+)
+
+
+class Setup(NamedTuple):
+    """`modes` say how jobs on one node, and gangs, make way. `settings` are as for `--set`.
+
+    `thorough` takes none of the engine's short cuts, to show what they are worth.
+    """
+
+    habits: Habits = Habits()
+    costs: Costs = Costs()
+    modes: tuple[Mode, Mode] = ("requeue", "requeue")
+    settings: Sequence[str] = ()
+    seed: int = 1
+    thorough: bool = False
+
+    def check(self) -> None:
+        self.config()
+        for name in (setting.partition("=")[0].strip() for setting in self.settings):
+            if name not in _SETTINGS:
+                how = "use --policy" if name == "ranker.policy" else f"it goes by {', '.join(_SETTINGS)}"
+                raise UserError(f"--set: {name} does nothing in the simulator; {how}")
+
+    def config(self, policy: str = "elas-plus") -> Config:
+        guards = f"ranker.fairness={'false' if policy in _UNGUARDED else 'true'}"
+        name = f"ranker.policy={'elas-plus' if policy == ORACLE else policy}"
+        return config.load(None, [guards, *self.settings, name])
