@@ -39,7 +39,9 @@ VARIANTS = {
     "--misleading 1": None,
     "--preempt suspend --preempt-gangs requeue": None,
     "--preempt suspend": None,
+    "--preempt suspend --set ranker.fairness=false": None,
     "--preempt never": None,
+    "--preempt never --set ranker.fairness=false": None,
 }
 THOROUGH = ("tiresias", "elas-plus")
 PACKING_SEEDS = range(1, 11)
@@ -68,7 +70,7 @@ def gain(baselines, runs, figure="mean_jct_s"):
 
 
 def row(name, cells):
-    print(f"  {name:42}", *(f"{cell:>11}" for cell in cells), flush=True)
+    print(f"  {name:46}", *(f"{cell:>11}" for cell in cells), flush=True)
 
 
 class Bench:
