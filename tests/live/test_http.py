@@ -101,6 +101,14 @@ def test_the_largest_job_that_the_limits_allow_runs(cluster):
     assert [cluster.wait(job).last_lines for job in jobs] == [["4000 32000"]] * 12
 
 
+def test_a_job_that_ends_while_it_is_being_asked_for_has_its_last_lines(cluster, tmp_path):
+    job = cluster.running(cluster.submit(f"echo done; {gate(tmp_path / 'go')}")).id
+    with cluster.paused("ranker"):
+        (tmp_path / "go").touch()
+        ended = cluster.wait(job)
+    assert (ended.last_lines, ended.rank_reason) == (["done"], None)
+
+
 def test_one_idempotency_key_makes_one_job(cluster):
     def post(body):
         return cluster.http("POST", "/v1/jobs", body, {"Idempotency-Key": "a key. with > odd * parts"})

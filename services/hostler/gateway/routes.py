@@ -62,8 +62,10 @@ async def get_job(call: Call) -> web.Response:
     """Get one job."""
     job = call.job
     await call.cluster.follower.until(lambda: job.state.finished, call.query.get("wait", 0))
-    last_lines = await JobLog(call.cluster, job).last_lines()
+    # The job may end while the ranker is asked, and must then be shown as any that has ended.
     rank_reason = await call.cluster.explain_rank(job)
+    last_lines = await JobLog(call.cluster, job).last_lines()
+    rank_reason = None if job.state.finished else rank_reason
     return json_response(Presenter(call.cluster).job(job, last_lines, rank_reason))
 
 
