@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler.agent import cores, output, retention
-from hostler.agent.cores import Core
+from hostler.agent import output, retention
+from hostler.agent.cpus import cores
+from hostler.agent.cpus.cores import Core
 from hostler.agent.emulator import Card, OutOfGpuMemoryError
 
 

@@ -80,6 +80,13 @@ def simulate(
         float, typer.Option(metavar="SHARE", help="The share whose progress says nothing true.")
     ] = 0.0,
     noise: Annotated[float, typer.Option(metavar="SHARE", help="How much the lengths of epochs vary.")] = 0.1,
+    cpu_curves: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Speed by cores for some models, which jobs then follow."),
+    ] = None,
+    cpu_mix: Annotated[
+        str | None, typer.Option(metavar="KIND=SHARE,...", help="How many jobs are of each kind of model.")
+    ] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="As for `hostler up`.")
     ] = None,
@@ -88,9 +95,10 @@ def simulate(
 ) -> None:
     """Play a history of jobs through Hostler's own scheduler, in virtual time. It needs no cluster."""
     from hostler.cli import study_tables
-    from hostler.loadgen import workloads
+    from hostler.loadgen import curves, workloads
     from hostler.loadgen.simulator import results, study
     from hostler.loadgen.simulator.agents import Costs
+    from hostler.loadgen.simulator.cpus import CpuLoad
     from hostler.loadgen.simulator.setup import NAMES, Setup
     from hostler.loadgen.traces.cluster import read_cluster
 
@@ -100,13 +108,17 @@ def simulate(
         options.seconds("--first-progress", first_progress),
     )
     habits = options.habits(reporting, early_stop, misleading, noise)
-    setup = Setup(habits, costs, options.modes(preempt, preempt_gangs), settings or (), seed)
+    if cpu_mix is not None and cpu_curves is None:
+        raise UserError("--cpu-mix picks among the models of --cpu-curves, which is not given")
+    models = curves.read_curves(cpu_curves) if cpu_curves else None
+    cpus = CpuLoad(models, curves.read_mix(cpu_mix, models)) if models else None
+    setup = Setup(habits, costs, options.modes(preempt, preempt_gangs), settings or (), seed, cpus=cpus)
     setup.check()
     if not 1 <= compress <= _MOST_COMPRESSED:
         raise UserError(f"--compress is a factor from 1 to {_MOST_COMPRESSED:,}, not {compress:g}")
     policies, loads = _policies(policy, NAMES), _loads(load)
     if report:
-        _check_report(report, [trace, Path(cluster) if cluster else None])
+        _check_report(report, [trace, cpu_curves, Path(cluster) if cluster else None])
     machines = read_cluster(cluster) if cluster is not None else None
     history = options.read(trace, workload, where, date_order, duration, jobs)
     if history is None:

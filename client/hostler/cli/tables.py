@@ -2,11 +2,12 @@
 
 import shlex
 from collections.abc import Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from hostler.cli.terminal import cell, table
-from hostler.client import Job, JobEvent, JobState, Member, Node
-from hostler.proto.text import count
+from hostler.client import Job, JobEvent, JobState, Member, MemberCpu, Node
+from hostler.proto.text import cores, count
 from hostler.proto.units import format_duration, format_size
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ def job(shown: Job, events: Sequence[JobEvent]) -> list["RenderableType"]:
         "Workdir": shown.workdir,
         "Asked for": ", ".join(filter(None, asked)),
         "Placed on": "\n".join(map(_member, shown.attempts[-1].members)) if shown.attempts else None,
+        **_cpu_facts(shown),
     }
     story = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", event.kind, event.message) for event in events]
     parts: list[RenderableType] = [
@@ -168,8 +170,39 @@ def _member(member: Member) -> str:
     if member.gpus:
         parts.append(f"GPU {','.join(str(gpu.index) for gpu in member.gpus)}: {member.gpus[0].model}")
     if member.cores:
-        parts.append(f"cores {','.join(map(str, member.cores))}")
+        parts.append(f"cores {_ranges(member.cores)}")
     return "; ".join(parts)
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs)
+
+
+def _cpu_facts(shown: Job) -> dict[str, str]:
+    """A gang has a line for each member."""
+    members = shown.attempts[-1].members if shown.attempts else []
+    facts: dict[str, list[str]] = {
+        name: [] for name in ("Cores", "Last change", "CPU use", "Curve", "Advice")
+    }
+    for member in members:
+        for name, text in zip(facts, _cpu_lines(member.cpu), strict=True) if member.cpu else ():
+            if text:
+                facts[name].append(f"{member.node}: {text}" if len(members) > 1 else text)
+    return {name: "\n".join(lines) for name, lines in facts.items() if lines}
+
+
+def _cpu_lines(cpu: MemberCpu) -> tuple[str | None, ...]:
+    even = "" if cpu.even_share is None else f" (its even share is {cores(cpu.even_share)})"
+    gpu = "" if cpu.gpu_percent is None else f"; GPU {cpu.gpu_percent}% busy"
+    points = ", ".join(f"{cores(point.cores)} {point.speed:.2f}x" for point in cpu.curve)
+    return (
+        cores(cpu.cores) + even,
+        f"{cpu.changed_at.astimezone():%Y-%m-%d %H:%M:%S}: {cpu.reason}",
+        None if cpu.used is None else f"{cores(cpu.used)} used, {cores(cpu.waiting or 0)} waited for{gpu}",
+        f"{points} (from {cpu.curve_source})" if points else None,
+        cpu.advice,
+    )
 
 
 def _percent(value: float | None) -> str:

@@ -4,13 +4,25 @@ from hostler.client.api import Client
 from hostler.client.errors import ApiError, HostlerError, UnreachableError
 from hostler.proto.job import JobState
 from hostler.proto.request import JobOptions
-from hostler.proto.views import Attempt, BookedGpu, Job, JobEvent, JobProgress, Member, Node, NodeGpu
+from hostler.proto.views import (
+    Attempt,
+    BookedGpu,
+    CurvePoint,
+    Job,
+    JobEvent,
+    JobProgress,
+    Member,
+    MemberCpu,
+    Node,
+    NodeGpu,
+)
 
 __all__ = [
     "ApiError",
     "Attempt",
     "BookedGpu",
     "Client",
+    "CurvePoint",
     "HostlerError",
     "Job",
     "JobEvent",
@@ -18,6 +30,7 @@ __all__ = [
     "JobProgress",
     "JobState",
     "Member",
+    "MemberCpu",
     "Node",
     "NodeGpu",
     "UnreachableError",

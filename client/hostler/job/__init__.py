@@ -1,4 +1,4 @@
-"""What a training program can say to Hostler, and ask of it. Off the cluster it all does nothing.
+"""What a training program can say to Hostler, and ask of it. Off the cluster it is all harmless.
 
 This file needs only the standard library, of Python 3.8 or newer, and can be copied into a project.
 """
@@ -13,7 +13,7 @@ import threading
 import time
 from pathlib import Path
 
-__all__ = ["checkpoint_dir", "finished", "report", "should_stop"]
+__all__ = ["checkpoint_dir", "cpus", "finished", "report", "should_stop"]
 
 _CONNECTS_WITHIN_S = 5.0
 _ANSWERS_WITHIN_S = 120.0
@@ -47,6 +47,20 @@ def checkpoint_dir(otherwise: str | os.PathLike[str] = "checkpoints") -> Path:
     path = Path(os.environ.get("HOSTLER_CHECKPOINT_DIR") or otherwise)
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def cpus() -> int:
+    """How many threads or loader workers are worth having now. Ask again whenever you can resize them.
+
+    Under `cpus: auto` it changes as the job runs. Off the cluster it is the cores that the process may use.
+    """
+    try:
+        return int(Path(os.environ["HOSTLER_CPUS_FILE"]).read_text())
+    except (KeyError, OSError, ValueError):
+        pass
+    if os.environ.get("HOSTLER_CPUS", "").isdecimal():
+        return int(os.environ["HOSTLER_CPUS"])
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def finished() -> None:

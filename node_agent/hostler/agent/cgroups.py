@@ -12,6 +12,8 @@ from msgspec import Struct
 
 _OUR_LEAF = "hostler-services"
 _PROC = Path("/proc/self")
+# The kernel's default period for a quota, and the least quota that it takes.
+_PERIOD_US, _LEAST_QUOTA_US = 100_000, 1000
 
 
 class Cgroup(Struct, frozen=True):
@@ -21,14 +23,15 @@ class Cgroup(Struct, frozen=True):
     main: str
     memory: str | None
     cpuset: str | None
+    cpu: str | None = None
 
     @property
     def _directories(self) -> set[Path]:
-        return {Path(path) for path in (self.main, self.memory, self.cpuset) if path}
+        return {Path(path) for path in (self.main, self.memory, self.cpuset, self.cpu) if path}
 
     def child(self, name: str) -> "Cgroup":
-        memory, cpuset = (path and f"{path}/{name}" for path in (self.memory, self.cpuset))
-        return Cgroup(self.version, f"{self.main}/{name}", memory, cpuset)
+        others = (path and f"{path}/{name}" for path in (self.memory, self.cpuset, self.cpu))
+        return Cgroup(self.version, f"{self.main}/{name}", *others)
 
     def create(self, cores: Sequence[int], memory_mib: int) -> None:
         for directory in self._directories:
@@ -43,6 +46,29 @@ class Cgroup(Struct, frozen=True):
     def pin(self, cores: Sequence[int]) -> None:
         if self.cpuset:
             Path(self.cpuset, "cpuset.cpus").write_text(",".join(map(str, cores)))
+
+    def share(self, weight: float, most: float | None) -> None:
+        """Both are in cores. A weight of one is that of any other process or group."""
+        if not self.cpu:
+            return
+        quota_us = most and max(_LEAST_QUOTA_US, round(most * _PERIOD_US))
+        if self.version == 1:
+            files = {"cpu.shares": str(max(2, round(1024 * weight))), "cpu.cfs_quota_us": str(quota_us or -1)}
+        else:
+            files = {"cpu.weight": str(max(1, round(100 * weight))), "cpu.max": str(quota_us or "max")}
+        for name, value in files.items():
+            if (path := Path(self.cpu, name)).exists():  # a kernel can be built without quotas
+                path.write_text(value)
+
+    def throttled_s(self) -> float:
+        """Summed over the cores on which its quota held it back."""
+        if self.version == 1:
+            return _counter(self.cpu, "cpu.stat", "throttled_time ") / 1e9
+        return _counter(self.cpu, "cpu.stat", "throttled_usec ") / 1e6
+
+    def pressed_s(self) -> float:
+        """For how long at least one thread had no core. Only v2 tells."""
+        return _counter(self.main, "cpu.pressure", "some .* total=") / 1e6
 
     def resize(self, memory_mib: int) -> None:
         """Never below what the kernel could not reclaim, where v2 would kill. There v1 raises OSError."""
@@ -94,11 +120,7 @@ class Cgroup(Struct, frozen=True):
         return peak >= 0.95 * self._counter("memory.limit_in_bytes")
 
     def _counter(self, file: str, label: str = "") -> int:
-        with contextlib.suppress(OSError):
-            text = Path(self.memory, file).read_text() if self.memory else ""
-            if match := re.search(rf"^{label}(\d+)", text, re.MULTILINE):
-                return int(match[1])
-        return 0
+        return _counter(self.memory, file, label)
 
     def remove(self) -> bool:
         """False while the kernel still counts a process in it."""
@@ -110,6 +132,14 @@ class Cgroup(Struct, frozen=True):
                 except OSError as error:
                     gone = gone and error.errno != errno.EBUSY
         return gone
+
+
+def _counter(directory: str | None, file: str, label: str) -> int:
+    with contextlib.suppress(OSError):
+        text = Path(directory, file).read_text() if directory else ""
+        if match := re.search(rf"^{label}(\d+)", text, re.MULTILINE):
+            return int(match[1])
+    return 0
 
 
 class Containment(NamedTuple):
@@ -168,19 +198,22 @@ def _v2_parents() -> Iterator[Cgroup]:
             continue
         control = parent / "cgroup.subtree_control"
         with contextlib.suppress(OSError):
-            # cpuset comes second: alone, it would turn a group that has processes into a thread root.
-            for controller in ("memory", "cpuset"):
-                control.write_text(f"+{controller}")
+            # Memory comes first: alone, the others would turn a group that has processes into a thread root.
+            control.write_text("+memory")
+            for controller in ("cpuset", "cpu"):
+                with contextlib.suppress(OSError):
+                    control.write_text(f"+{controller}")
         enabled = control.read_text().split()
-        memory, cpuset = (str(parent) if name in enabled else None for name in ("memory", "cpuset"))
-        yield Cgroup(2, str(parent), memory, cpuset)
+        yield Cgroup(
+            2, str(parent), *(str(parent) if n in enabled else None for n in ("memory", "cpuset", "cpu"))
+        )
 
 
 def _v1_parents() -> Iterator[Cgroup]:
-    memory, cpuset = _own_group("cgroup", "memory"), _own_group("cgroup", "cpuset")
+    memory, *others = (_own_group("cgroup", name) for name in ("memory", "cpuset", "cpu"))
     if memory:
-        writable = cpuset and os.access(cpuset[1], os.W_OK)
-        yield Cgroup(1, str(memory[1]), str(memory[1]), str(cpuset[1]) if cpuset and writable else None)
+        writable = (str(own[1]) if own and os.access(own[1], os.W_OK) else None for own in others)
+        yield Cgroup(1, str(memory[1]), str(memory[1]), *writable)
 
 
 def _own_group(filesystem: str, controller: str) -> tuple[Path, Path] | None:

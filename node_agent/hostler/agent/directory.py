@@ -7,6 +7,7 @@ It is a stored format, because a shim outlives the agent that started it, and th
     status.json   written by the shim before it starts the job, and again as progress is made
     stop.json     written by the agent, which then writes a byte to the FIFO `wake`
     makeway.json  likewise, for a preemption that may come to nothing
+    cpus          written by the agent: the threads that the job could use now
     finished      made by the job, to say that its work is done
     polls         made by the job, when it first calls should_stop()
     exit.json     written once nothing of the job is alive
@@ -33,7 +34,7 @@ MARK_VARIABLE = "HOSTLER_MEMBER"
 
 
 class Brief(Struct, frozen=True, kw_only=True):
-    """`slots` are the node's booked cores, and `cores` the real ones that those map onto."""
+    """`slots` are the node's cores that are its own, and `cores` all the real ones that it runs on."""
 
     format: int = 1
     ledger: str
@@ -65,6 +66,7 @@ class MemberDir:
         self.settled = path / "settled"
         self.finished = path / "finished"
         self.polls = path / "polls"
+        self.cpus = path / "cpus"
         self.shim_log = path / "shim.log"
 
     @property

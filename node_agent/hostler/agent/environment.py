@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from hostler.agent import control, emulator
 from hostler.agent.directory import MARK_VARIABLE, Brief, MemberDir
+from hostler.proto.cpus import Grant
 from hostler.proto.job import Gang
 
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH")
@@ -29,13 +30,20 @@ def inherited() -> dict[str, str]:
     return {"PATH": os.defpath} | {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
 
-def for_job(directory: MemberDir, brief: Brief, asked: Mapping[str, str], node: str) -> dict[str, str]:
+def for_job(
+    directory: MemberDir, brief: Brief, grant: Grant | None, asked: Mapping[str, str], node: str
+) -> dict[str, str]:
     launch = brief.launch
-    defaults = dict.fromkeys(_THREAD_COUNTS, str(launch.cpus)) | READABLE_OUTPUT | {"PWD": brief.workdir}
+    threads = str(grant.threads if grant else launch.cpus)
+    defaults = dict.fromkeys(_THREAD_COUNTS, threads) | READABLE_OUTPUT | {"PWD": brief.workdir}
+    if grant and grant.reach != "own":
+        # OpenMP's idle threads would otherwise spin, on cores that another job could use.
+        defaults["OMP_WAIT_POLICY"] = "PASSIVE"
     ours = {
         "HOSTLER_JOB_ID": str(launch.job),
         "HOSTLER_ATTEMPT": str(launch.attempt),
-        "HOSTLER_CPUS": str(launch.cpus),
+        "HOSTLER_CPUS": threads,
+        "HOSTLER_CPUS_FILE": str(directory.cpus),
         "HOSTLER_CHECKPOINT_DIR": brief.checkpoint_dir,
         "HOSTLER_NODE": node,
         "HOSTLER_PYTHON": sys.executable,

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import psutil
 from msgspec.structs import replace
@@ -25,6 +25,15 @@ _ANSWER_WITHIN_S = 5
 T = TypeVar("T")
 
 
+class _Seen(NamedTuple):
+    use: GpuUse
+    at: float
+    busy_s: float = 0.0
+
+    def busy_by(self, now: float) -> float:
+        return self.busy_s + (self.use.percent or 0) / 100 * (now - self.at)
+
+
 class GpuWatch:
     def __init__(self, shim_pids: Callable[[], Collection[int]]) -> None:
         self.gpus: list[Gpu] = []
@@ -32,7 +41,7 @@ class GpuWatch:
         self.driver_version: str | None = None
         self._shim_pids = shim_pids
         self._no_suspend: dict[str, str] = {}
-        self._latest: dict[str, tuple[GpuUse, float]] = {}
+        self._latest: dict[str, _Seen] = {}
 
     async def start(self, config: AgentConfig, home: Path, agent_id: str) -> None:
         drivers: list[Driver] = []
@@ -50,7 +59,7 @@ class GpuWatch:
         for driver in drivers:
             for gpu in driver.gpus:
                 self.gpus.append(gpu)
-                self._latest[gpu.uuid] = (GpuUse(), time.monotonic())
+                self._latest[gpu.uuid] = _Seen(GpuUse(), time.monotonic())
                 threading.Thread(target=self._watch, args=(driver, gpu), daemon=True).start()
 
     def uses(self) -> dict[str, GpuUse]:
@@ -58,8 +67,13 @@ class GpuWatch:
         oldest = time.monotonic() - HEARTBEAT_S - _ANSWER_WITHIN_S
         return {
             uuid: replace(use if at > oldest else stuck, no_suspend=self._no_suspend.get(uuid))
-            for uuid, (use, at) in self._latest.items()
+            for uuid, (use, at, _) in self._latest.items()
         }
+
+    def busy_s(self, uuid: str) -> float | None:
+        """How long the card has computed so far, if its driver tells."""
+        seen = self._latest.get(uuid)
+        return seen.busy_by(time.monotonic()) if seen and seen.use.percent is not None else None
 
     def _watch(self, driver: Driver, gpu: Gpu) -> None:
         pids_are_ours = gpu.emulated or tree.in_first_namespace()
@@ -69,7 +83,8 @@ class GpuWatch:
             use = GpuUse(
                 used_mib=sample.used_mib, ours_mib=ours_mib, percent=sample.percent, fault=sample.fault
             )
-            self._latest[gpu.uuid] = (use, time.monotonic())
+            now = time.monotonic()
+            self._latest[gpu.uuid] = _Seen(use, now, self._latest[gpu.uuid].busy_by(now))
             time.sleep(HEARTBEAT_S)
 
     def _ours_mib(self, sample: Sample) -> int | None:

@@ -5,15 +5,16 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from hostler.agent import cores, environment
+from hostler.agent import environment
 from hostler.agent.cgroups import Cgroup
+from hostler.agent.cpus.cores import Core
+from hostler.agent.cpus.layout import Place
 from hostler.agent.directory import Brief, MemberDir
+from hostler.proto.cpus import Grant
 from hostler.proto.files import try_lock
 from hostler.proto.job import Launch
 from hostler.proto.node import NodeInfo
@@ -22,7 +23,7 @@ from hostler.proto.node import NodeInfo
 @dataclass(frozen=True)
 class Launcher:
     node: NodeInfo
-    slots: Sequence[cores.Core]
+    slots: Sequence[Core]
     cgroup: Cgroup | None
     checkpoint_root: Path
     checkpoints_shared: bool
@@ -31,8 +32,7 @@ class Launcher:
     driver_timeout_s: float
     on_news: Callable[[], None]
 
-    def brief(self, key: str, ledger: str, launch: Launch, taken: Collection[int]) -> Brief:
-        slots, real_cores = self._pick(launch, taken)
+    def brief(self, key: str, ledger: str, launch: Launch, place: Place) -> Brief:
         emulated = any(gpu.emulated for gpu in self.node.gpus if gpu.uuid in launch.gpus)
         checkpoint_dir = str(self.checkpoint_root / ledger / str(launch.job))
         return Brief(
@@ -40,37 +40,25 @@ class Launcher:
             launch=launch,
             workdir=launch.workdir or checkpoint_dir,
             checkpoint_dir=checkpoint_dir,
-            slots=slots,
-            cores=real_cores,
+            slots=place.slots,
+            cores=place.cores,
             cgroup=self.cgroup and self.cgroup.child(f"hostler-{key}"),
             log_limit_mib=self.log_limit_mib,
             emulator_dir=str(self.emulator_dir) if emulated else None,
             driver_timeout_s=self.driver_timeout_s,
         )
 
-    def with_free_cores(self, brief: Brief, taken: Collection[int]) -> Brief:
-        """For a member that resumes: its own cores if they are free, and otherwise others."""
-        if all(slot < len(self.slots) and slot not in taken for slot in brief.slots):
-            return brief
-        slots, real_cores = self._pick(brief.launch, taken)
-        return replace(brief, slots=slots, cores=real_cores)
-
-    def _pick(self, launch: Launch, taken: Collection[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        near = {gpu.numa for gpu in self.node.gpus if gpu.uuid in launch.gpus and gpu.numa is not None}
-        # None may be free if the node was restarted with fewer cores after this member was booked.
-        slots = cores.pick(self.slots, taken, launch.cpus, near) or cores.pick(
-            self.slots, (), launch.cpus, near
-        )
-        return slots, tuple(sorted({self.slots[slot].id for slot in slots}))
+    def near(self, launch: Launch) -> frozenset[int]:
+        return frozenset(g.numa for g in self.node.gpus if g.uuid in launch.gpus and g.numa is not None)
 
     def start(
-        self, directory: MemberDir, brief: Brief, asked_env: Mapping[str, str]
+        self, directory: MemberDir, brief: Brief, grant: Grant | None, asked_env: Mapping[str, str]
     ) -> "subprocess.Popen[bytes]":
         Path(brief.checkpoint_dir).mkdir(parents=True, exist_ok=True)
         directory.path.mkdir(mode=0o700)
         directory.write(brief)
         os.mkfifo(directory.wake, 0o600)
-        env = environment.for_job(directory, brief, asked_env, self.node.name)
+        env = environment.for_job(directory, brief, grant, asked_env, self.node.name)
         shim_env = environment.inherited() | {n: v for n, v in os.environ.items() if n.startswith("PYTHON")}
         # Locked before the shim exists, so there is no moment at which a live shim looks dead.
         lock = try_lock(directory.lock)

@@ -11,10 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
 from hostler.agent import exits, output, tree
+from hostler.agent.cpus.keeper import Charge
+from hostler.agent.cpus.layout import Claim, Place, lay_out
 from hostler.agent.directory import Brief, MemberDir, Status
 from hostler.agent.launcher import Launcher
+from hostler.proto.cpus import Grant
 from hostler.proto.job import Exit, MakeWay, Stop
 from hostler.proto.messages import EXPIRY_S, MemberReport, Order, Orders
 from hostler.proto.text import count
@@ -37,6 +41,7 @@ class _Member:
     make_way: MakeWay | None = None
     exit: Exit | None = None
     last_lines: str = ""
+    grant: Grant | None = None
 
     @property
     def has_cores(self) -> bool:
@@ -59,6 +64,7 @@ class Members:
         self._orders: Orders | None = None
         self._ordered_at = 0.0
         self._fault = ("", -math.inf)
+        self._laid_out: tuple[list[Claim], dict[str, Place]] = ([], {})
         self.shim_pids: frozenset[int] = frozenset()
         root.mkdir(mode=0o700, exist_ok=True)
         for directory in unsettled(root):
@@ -98,14 +104,15 @@ class Members:
                 self._stop(member, member.brief.launch.stop)
         # What an unbooked member holds looks free to placement, so nothing may start beside it.
         may_launch = not self._unbooked()
+        places = self._share_cores(orders, may_launch, launcher)
         for order in orders.members:
             if order.key in self._members:
                 if order.stop:
                     self._stop(self._members[order.key], order.stop)
                 elif order.make_way and (may_launch or not order.make_way.resume):
-                    self._make_way(self._members[order.key], order.make_way, launcher)
+                    self._make_way(self._members[order.key], order.make_way, places.get(order.key))
             elif order.launched or order.stop or (order.launch and may_launch):
-                self._begin(order, orders.ledger, launcher)
+                self._begin(order, orders.ledger, launcher, places.get(order.key))
 
     def refresh(self) -> None:
         for member in self._running():
@@ -118,6 +125,14 @@ class Members:
                 self._end(member, exit)
         self._exiting = [shim for shim in self._exiting if shim.poll() is None]
         self.shim_pids = frozenset(m.status.shim_pid for m in self._running() if m.status)
+
+    def charges(self) -> dict[str, Charge]:
+        """Those that are to be held to their cores. Until there are orders, each keeps what it has."""
+        return {
+            member.directory.key: Charge(member.directory, member.status.shim_pid, member.brief, member.grant)
+            for member in self._running()
+            if self._orders and member.brief and member.status and member.has_cores
+        }
 
     def reports(self) -> dict[str, MemberReport]:
         ours = [member for member in self._members.values() if self._is_ours(member)]
@@ -149,8 +164,8 @@ class Members:
         ordered = {order.key for order in self._orders.members}
         return [member for member in self._running() if member.directory.key not in ordered]
 
-    def _begin(self, order: Order, ledger: str, launcher: Launcher) -> None:
-        member = _Member(MemberDir(self._root / order.key))
+    def _begin(self, order: Order, ledger: str, launcher: Launcher, place: Place | None) -> None:
+        member = _Member(MemberDir(self._root / order.key), grant=order.grant)
         self._members[order.key] = member
         if member.directory.path.exists():
             # It was settled once, and the ledger has since lost that. It must not run again.
@@ -159,29 +174,54 @@ class Members:
             self._end(member, exits.lost("its node has no record of it"))
         elif order.stop:
             self._end(member, exits.stopped_before_start())
-        elif order.launch is None or order.env is None:
+        elif order.launch is None or order.env is None or place is None:
             self._end(member, exits.not_started("its stored environment is gone"))
         else:
-            member.brief = launcher.brief(order.key, ledger, order.launch, self._taken_slots())
+            member.brief = launcher.brief(order.key, ledger, order.launch, place)
             try:
-                member.shim = launcher.start(member.directory, member.brief, order.env)
+                member.shim = launcher.start(member.directory, member.brief, order.grant, order.env)
                 log.info("started", member=order.key, job=order.launch.job, cores=member.brief.cores)
             except OSError as error:
                 self._end(member, exits.node_fault(error))
 
-    def _taken_slots(self) -> set[int]:
-        return {slot for m in self._running() if m.brief and m.has_cores for slot in m.brief.slots}
+    def _share_cores(self, orders: Orders, may_launch: bool, launcher: Launcher) -> dict[str, Place]:
+        """For those that run, and then for those that these orders resume or start."""
+        running, coming = [], []
+        ordered = {order.key: order for order in orders.members}
+        for member in self._running():
+            if brief := member.brief:
+                order = ordered.get(member.directory.key)
+                member.grant = order.grant if order else member.grant
+                near = launcher.near(brief.launch)
+                claim = Claim(member.directory.key, brief.launch.cpus, near, member.grant, brief.slots)
+                if member.has_cores:
+                    running.append(claim)
+                elif may_launch and order and order.make_way and order.make_way.resume:
+                    coming.append(claim)
+        for key, order in ordered.items():
+            if may_launch and order.launch and key not in self._members:
+                coming.append(Claim(key, order.launch.cpus, launcher.near(order.launch), order.grant))
+        if running + coming != self._laid_out[0]:
+            self._laid_out = (running + coming, lay_out(launcher.slots, running + coming))
+        places = self._laid_out[1]
+        for claim in running:
+            with contextlib.suppress(OSError):  # with the disk full, this is tried again with the next orders
+                self._move(self._members[claim.key], places[claim.key])
+        return places
 
-    def _make_way(self, member: _Member, order: MakeWay, launcher: Launcher) -> None:
+    def _move(self, member: _Member, place: Place) -> None:
+        if member.brief and place != (member.brief.slots, member.brief.cores):
+            brief = replace(member.brief, slots=place.slots, cores=place.cores)
+            member.directory.write(brief, durable=not member.grant)
+            member.brief = brief
+
+    def _make_way(self, member: _Member, order: MakeWay, place: Place | None) -> None:
         if member.exit or member.brief is None or member.make_way == order:
             return
         # With the disk full, this is tried again with the next orders.
         with contextlib.suppress(OSError):
-            if order.resume:
-                brief = launcher.with_free_cores(member.brief, self._taken_slots())
-                if brief != member.brief:
-                    member.directory.write(brief, durable=True)
-                    member.brief = brief
+            if place:
+                self._move(member, place)
             member.directory.write(order)
             member.make_way = order
             member.directory.ring()

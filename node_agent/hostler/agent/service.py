@@ -10,12 +10,15 @@ import psutil
 import structlog
 from msgspec.structs import replace
 
-from hostler.agent import cgroups, cores, output, retention, setup
+from hostler.agent import cgroups, output, retention, setup
+from hostler.agent.cpus import cores
+from hostler.agent.cpus.keeper import Keeper
 from hostler.agent.gpus import GpuWatch
 from hostler.agent.launcher import Launcher
 from hostler.agent.members import Members
 from hostler.proto import subjects
 from hostler.proto.config import AgentConfig
+from hostler.proto.cpus import CpuControl
 from hostler.proto.home import state_home
 from hostler.proto.messages import HEARTBEAT_S, LogChunk, Orders, ReadLog, Report
 from hostler.proto.node import NodeInfo
@@ -97,6 +100,9 @@ class Agent:
         self._notes = notes
         self._bell = bell
         self._orders: Orders | None = None
+        self._keeper = Keeper(watch.busy_s)
+        weights = bool(launcher.cgroup and launcher.cgroup.cpu)
+        self._control = CpuControl(len(set(launcher.slots)), weights, cores.siblings_in(launcher.slots))
 
     async def run(self) -> None:
         bus, name = self._process.bus, self._node.name
@@ -110,6 +116,7 @@ class Agent:
             if orders := self._orders:
                 self._orders = None
                 self._members.obey(orders, self._launcher)
+            self._keeper.keep(self._members.charges())
             members = self._members.reports()
             if beat := time.monotonic() >= beat_at:
                 beat_at, cpu_percent = time.monotonic() + HEARTBEAT_S, psutil.cpu_percent()
@@ -127,6 +134,8 @@ class Agent:
                     members=members,
                     gpus=self._watch.uses(),
                     cpu_percent=cpu_percent,
+                    cpu_control=self._control,
+                    cpu_uses={key: use for key, use in self._keeper.uses.items() if key in members},
                     memory_used_mib=(memory.total - memory.available) >> 20,
                     problem=problem,
                     notes=self._notes,

@@ -1,4 +1,4 @@
-"""Finding, weighing, signalling and freezing the processes of one member."""
+"""Finding, weighing, signalling, pinning and freezing the processes of one member."""
 
 import contextlib
 import os
@@ -15,6 +15,8 @@ from hostler.agent.directory import MARK_VARIABLE
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
 _STOPS_WITHIN_S = 2.0
+_PIN_ROUNDS = 5
+_MOST_LEFT = 8
 
 
 def descendants() -> list[psutil.Process]:
@@ -77,18 +79,43 @@ def thaw(processes: Sequence[psutil.Process], cgroup: Cgroup | None) -> None:
         send(reversed(processes), signal.SIGCONT)
 
 
-def pin(processes: Iterable[psutil.Process], cores: Sequence[int], cgroup: Cgroup | None) -> None:
-    """Moves a frozen job and its shim to other cores. On the same ones, it keeps its own pinning."""
-    if os.sched_getaffinity(os.getpid()) == set(cores):
-        return
+def pin(
+    shim_pid: int,
+    find: Callable[[], Iterable[int]],
+    cores: Sequence[int],
+    cgroup: Cgroup | None,
+    left: Sequence[set[int]] = (),
+) -> list[set[int]]:
+    """Moves a shim and every thread of its job to these cores, and returns the sets that they have `left`.
+
+    A thread that the job pinned by itself stays where it is, as far as those cores are still the job's.
+    The cpuset alone would not do: since Linux 6.2, it widens no thread's affinity.
+    """
+    new, old = set(cores), os.sched_getaffinity(shim_pid)
+    if old == new and not left:
+        return []
+    left = [*left[-_MOST_LEFT:], old, old & new]
     if cgroup:
-        with contextlib.suppress(OSError):
-            cgroup.pin(cores)
-    for process in (psutil.Process(), *processes):
-        with contextlib.suppress(psutil.Error):
-            for thread in process.threads():
-                with contextlib.suppress(OSError):
-                    os.sched_setaffinity(thread.id, cores)
+        cgroup.pin(cores)
+    for _ in range(_PIN_ROUNDS):  # until no thread was born with the old cores meanwhile
+        if not sum(_pin_thread(thread, new, left) for pid in (shim_pid, *find()) for thread in _threads(pid)):
+            break
+    return left
+
+
+def _pin_thread(thread: int, cores: set[int], left: Sequence[set[int]]) -> bool:
+    with contextlib.suppress(OSError):
+        has = os.sched_getaffinity(thread)
+        if has != (wanted := cores if has in left else has & cores or cores):
+            os.sched_setaffinity(thread, wanted)
+            return True
+    return False
+
+
+def _threads(pid: int) -> list[int]:
+    with contextlib.suppress(OSError):
+        return [int(thread) for thread in os.listdir(f"/proc/{pid}/task")]
+    return []
 
 
 def _is_still(process: psutil.Process) -> bool:

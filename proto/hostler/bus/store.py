@@ -12,8 +12,9 @@ from nats.js.errors import NotFoundError
 
 from hostler.bus.connection import Bus, as_bus_errors, checked_size
 from hostler.bus.stream import TIMEOUT_S, ensure_stream
-from hostler.proto import subjects
+from hostler.proto import limits, subjects
 from hostler.proto.codec import decode, encode
+from hostler.proto.cpus import Learned
 
 T = TypeVar("T")
 
@@ -63,6 +64,13 @@ class Store(Generic[T]):
 def environments(bus: Bus) -> Store[dict[str, str]]:
     """Jobs' variables, until the job ends. Their number is bounded by that of unfinished jobs."""
     return Store(bus, "environments", dict[str, str], discard=api.DiscardPolicy.NEW)
+
+
+def curves(bus: Bus) -> Store[Learned]:
+    """What the CPU allocator has learned of the kinds of job that ran last."""
+    return Store(
+        bus, "curves", Learned, max_msgs=limits.CURVES, max_msgs_per_subject=1, discard=api.DiscardPolicy.OLD
+    )
 
 
 def last_lines(bus: Bus) -> Store[str]:

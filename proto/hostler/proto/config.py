@@ -16,6 +16,8 @@ from hostler.proto.problems import RefusedError, UserError
 from hostler.proto.text import quoted, suggest
 from hostler.proto.units import format_duration, format_size, parse_duration, parse_size
 
+CpuPolicy = Literal["adaptive", "shared", "even", "static"]
+
 
 class Mib(int):
     """A size, written with a unit."""
@@ -59,6 +61,8 @@ class RankerConfig(Struct, frozen=True):
 class PlacementConfig(Struct, frozen=True):
     node_silence: Seconds = Seconds(15)
     first_port: Annotated[int, Meta(ge=1024, le=65536 - limits.PORTS)] = 29600
+    cpu_policy: CpuPolicy = "adaptive"
+    static_cpus: Annotated[int, Meta(ge=1, le=limits.CPUS)] = 4
 
 
 class BrokerConfig(Struct, frozen=True):

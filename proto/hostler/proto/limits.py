@@ -25,6 +25,8 @@ NODES = 4096
 JOBS_PER_NODE = 1000
 
 SUSPENDED_PER_GPU = 8
+# Kinds of job whose CPU curve is remembered, each on one model of GPU.
+CURVES = 10_000
 # Two for each job, from placement.first_port on.
 PORTS = 3000
 

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from hostler.proto.cpus import CpuControl, CpuUse, Grant
 from hostler.proto.job import Answer, Exit, Launch, MakeWay, Progress, Stop
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import Refusal
@@ -104,6 +105,7 @@ class Order(Struct, frozen=True, kw_only=True):
     env: dict[str, str] | None = None
     stop: Stop | None = None
     make_way: MakeWay | None = None
+    grant: Grant | None = None
 
 
 class Orders(Struct, frozen=True, kw_only=True):
@@ -139,12 +141,17 @@ class GpuUse(Struct, frozen=True, kw_only=True):
 
 
 class Report(Struct, frozen=True, kw_only=True):
-    """A node with a `problem` takes no new jobs. `notes` are only for people to read."""
+    """A node with a `problem` takes no new jobs. `notes` are only for people to read.
+
+    An agent without `cpu_control` is too old to take grants.
+    """
 
     node: NodeInfo
     members: dict[str, MemberReport] = {}
     gpus: dict[str, GpuUse] = {}
     cpu_percent: float = 0.0
+    cpu_control: CpuControl | None = None
+    cpu_uses: dict[str, CpuUse] = {}
     memory_used_mib: int = 0
     problem: str | None = None
     notes: tuple[str, ...] = ()

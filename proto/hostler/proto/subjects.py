@@ -12,6 +12,7 @@ LEDGER_DECISIONS = "hostler.ledger.decisions"
 
 ADMISSION = "hostler.admission"
 EXPLAIN_RANK = "hostler.explain.rank"
+EXPLAIN_CPUS = "hostler.explain.cpus"
 RANKING = "hostler.advice.ranking"
 OFFERS = "hostler.advice.offers"
 WAITS = "hostler.advice.waits"

@@ -4,6 +4,16 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 
+def cores(number: float) -> str:
+    """A part of one has two digits, and more than ten have no fraction."""
+    shown = (
+        f"{number:.0f}"
+        if number >= 9.95
+        else f"{float(f'{number:.2g}' if number >= 0.1 else f'{number:.2f}'):g}"
+    )
+    return f"{shown} core{'s' * (shown != '1')}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -35,8 +35,37 @@ class BookedGpu(Struct, frozen=True, kw_only=True):
     emulated: bool
 
 
+class CurvePoint(Struct, frozen=True):
+    """`speed` is 1 at the job's even share."""
+
+    cores: float
+    speed: float
+
+
+class MemberCpu(Struct, frozen=True, kw_only=True):
+    """What the CPU allocator says of a member, in real cores. It can count on `cores`, for this `reason`.
+
+    `used`, `waiting` (threads that are ready but have no core) and `gpu_percent` are of the last few seconds.
+    """
+
+    policy: str
+    cores: float
+    even_share: float | None
+    reason: str
+    changed_at: datetime
+    used: float | None
+    waiting: float | None
+    gpu_percent: int | None
+    curve: list[CurvePoint]
+    curve_source: str | None
+    advice: str | None
+
+
 class Member(Struct, frozen=True, kw_only=True):
-    """What an attempt holds on one node."""
+    """What an attempt holds on one node. `cpus` are booked for it, and it runs on `cores`.
+
+    `cpu` is set when one job is asked for.
+    """
 
     role: str
     node: str
@@ -45,6 +74,7 @@ class Member(Struct, frozen=True, kw_only=True):
     cpus: int
     cores: list[int]
     memory_mib: int
+    cpu: MemberCpu | None = None
 
 
 class Attempt(Struct, frozen=True, kw_only=True):

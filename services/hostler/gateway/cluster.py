@@ -10,15 +10,17 @@ from hostler.ledger.follower import Follower
 from hostler.ledger.reports import Reports
 from hostler.ledger.state import Job, Node, State
 from hostler.proto import subjects
+from hostler.proto.cpus import ExplainCpus
 from hostler.proto.messages import Admitted, Cancel, ExplainRank, NotAdmitted, Ranking, Submit, Waits
 from hostler.proto.problems import RefusedError
 from hostler.proto.units import format_duration
+from hostler.proto.views import MemberCpu
 from hostler.runtime.pacing import Advice
 from hostler.runtime.process import Process
 
 _ADMISSION_S = 10.0
 _READ_BACK_S = 5.0
-_RANKER_S = 0.5
+_EXPLAINS_WITHIN_S = 0.5
 
 
 @dataclass
@@ -66,9 +68,24 @@ class Cluster:
         if self.ranking.current is None or job.state.finished:
             return None
         try:
-            return await self.bus.ask(subjects.EXPLAIN_RANK, ExplainRank(job.id), str, _RANKER_S) or None
+            return (
+                await self.bus.ask(subjects.EXPLAIN_RANK, ExplainRank(job.id), str, _EXPLAINS_WITHIN_S)
+                or None
+            )
         except BusError:
             return None
+
+    async def explain_cpus(self, job: Job) -> dict[str, MemberCpu]:
+        """By member key."""
+        if self.waits.current is None or not job.attempts:
+            return {}
+        try:
+            told: dict[str, MemberCpu] = await self.bus.ask(
+                subjects.EXPLAIN_CPUS, ExplainCpus(job.id), dict[str, MemberCpu], _EXPLAINS_WITHIN_S
+            )
+        except BusError:
+            return {}
+        return told
 
     def condition(self, node: Node) -> tuple[str, str | None]:
         """Its state and, unless it is ready, why."""

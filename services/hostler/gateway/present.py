@@ -1,6 +1,7 @@
 """Builds the API's answers from the gateway's picture of the cluster."""
 
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -14,9 +15,10 @@ from hostler.proto.units import format_duration
 
 
 class Presenter:
-    """Good for one answer: it reads the clock once."""
+    """Good for one answer: it reads the clock once. `cpus` is what the allocator says, by member key."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, cpus: Mapping[str, views.MemberCpu] | None = None) -> None:
+        self._cpus = cpus or {}
         self._cluster = cluster
         self._state = cluster.state
         self._now = time.time()
@@ -191,6 +193,8 @@ class Presenter:
 
     def _member(self, job: Job, member: MemberState) -> views.Member:
         booking = member.booking
+        report = None if member.exit else self._cluster.reports.get(booking.node)
+        seen = report.members.get(member.key) if report else None
         return views.Member(
             role=job.spec.roles[booking.role].name,
             node=booking.node,
@@ -200,8 +204,9 @@ class Presenter:
             ],
             gpu_memory_mib=booking.gpu_memory_mib or None,
             cpus=booking.cpus,
-            cores=list(member.cores),
+            cores=list(seen.cores if seen and seen.cores else member.cores),
             memory_mib=booking.memory_mib,
+            cpu=self._cpus.get(member.key),
         )
 
 

@@ -1,5 +1,6 @@
 """The HTTP API. A handler's docstring is its summary in the OpenAPI document."""
 
+import asyncio
 import functools
 import re
 from itertools import islice
@@ -62,11 +63,11 @@ async def get_job(call: Call) -> web.Response:
     """Get one job."""
     job = call.job
     await call.cluster.follower.until(lambda: job.state.finished, call.query.get("wait", 0))
-    # The job may end while the ranker is asked, and must then be shown as any that has ended.
-    rank_reason = await call.cluster.explain_rank(job)
+    # The job may end while the services are asked, and must then be shown as any that has ended.
+    rank_reason, cpus = await asyncio.gather(call.cluster.explain_rank(job), call.cluster.explain_cpus(job))
     last_lines = await JobLog(call.cluster, job).last_lines()
     rank_reason = None if job.state.finished else rank_reason
-    return json_response(Presenter(call.cluster).job(job, last_lines, rank_reason))
+    return json_response(Presenter(call.cluster, cpus).job(job, last_lines, rank_reason))
 
 
 async def cancel_job(call: Call) -> web.Response:

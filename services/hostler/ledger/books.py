@@ -8,7 +8,7 @@ from hostler.proto.node import Gpu, NodeInfo
 
 @dataclass(slots=True)
 class Books:
-    """Placement tries its plans on a copy."""
+    """Placement tries its plans on a copy. `gpuless_cpus` are those of the `cpus` that go with no GPU."""
 
     members: int = 0
     cpus: int = 0
@@ -16,10 +16,12 @@ class Books:
     owners: dict[str, int] = field(default_factory=dict)  # GPU: job
     tenants: dict[str, dict[int, int]] = field(default_factory=dict)  # GPU: job: MiB
     ports: set[int] = field(default_factory=set)
+    gpuless_cpus: int = 0
 
     def copy(self) -> "Books":
         tenants = {uuid: dict(jobs) for uuid, jobs in self.tenants.items()}
-        return Books(self.members, self.cpus, self.memory_mib, dict(self.owners), tenants, set(self.ports))
+        owners, ports = dict(self.owners), set(self.ports)
+        return Books(self.members, self.cpus, self.memory_mib, owners, tenants, ports, self.gpuless_cpus)
 
     def is_free(self, uuid: str) -> bool:
         return uuid not in self.owners and uuid not in self.tenants
@@ -51,6 +53,7 @@ class Books:
     def add(self, job: int, member: Member) -> None:
         self.members += 1
         self.cpus += member.cpus
+        self.gpuless_cpus += 0 if member.gpus else member.cpus
         self.memory_mib += member.memory_mib
         self.ports.update(member.ports)
         for uuid in member.gpus:
@@ -62,6 +65,7 @@ class Books:
     def remove(self, job: int, member: Member) -> None:
         self.members -= 1
         self.cpus -= member.cpus
+        self.gpuless_cpus -= 0 if member.gpus else member.cpus
         self.memory_mib -= member.memory_mib
         self.ports.difference_update(member.ports)
         for uuid in member.gpus:

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from hostler.ledger.state import Hold, Job, Queue, State
 from hostler.placement import holds, reasons
-from hostler.placement.fit import Need, Peak, needs_of, place
+from hostler.placement.cpus.allocator import Allocator
+from hostler.placement.fit import Need, Peak, place
 from hostler.placement.floor import Floor
 from hostler.placement.preempt import Preemptor
 from hostler.placement.victims import Claim
@@ -42,11 +43,12 @@ def allocate(
     now: float,
     most_starts: int = MOST_STARTS,
     explain: bool = True,
+    cpus: Allocator | None = None,
 ) -> Plan:
     """`reports` are those of the nodes that were just heard from. Without `explain`, no wait has a reason."""
     if not state.waiting and not state.suspended:
         return Plan([], Waits({}))
-    floor = Floor(state, reports, offers, config.broker.reserve, now)
+    floor = Floor(state, reports, offers, cpus, config, now)
     return _Pass(floor, ranking or _NO_RANKING, config, now, most_starts, explain).run()
 
 
@@ -105,7 +107,7 @@ class _Pass:
             tried.add(kind)
             if job.queue in full:
                 continue
-            blocks = ranking.strict and self._floor.could_ever_hold(needs_of(job))
+            blocks = ranking.strict and self._floor.could_ever_hold(self._floor.needs_of(job))
             if len(self._reasons) < self._most_reasons + (blocks and bool(self._most_reasons)):
                 self._reasons[job.id] = reasons.explain(self._floor, self._preemptor, job)
             if blocks:
@@ -132,7 +134,7 @@ class _Pass:
         self._served.add(job.id)
         if self._is_hopeless(job, overdue):
             return False
-        needs = needs_of(job)
+        needs = self._floor.needs_of(job)
         if members := self._free_room(job, needs) or self._borrowed_room(job, needs):
             self._start(job, members, overdue)
             return True

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hostler.ledger.books import Books
-from hostler.ledger.state import Appetite, Job
+from hostler.ledger.state import Appetite
+from hostler.placement.pairing import Hunger
 from hostler.placement.topology import closest, spread
 from hostler.proto import limits
 from hostler.proto.job import Member, Shape
@@ -26,6 +27,7 @@ class Room:
     """A node during one pass. `gpus` are the healthy ones, and `offers` is None without a broker.
 
     `awaited` counts the suspended jobs that need each GPU back. Others take the least awaited.
+    `hunger` is None while the CPU allocator knows of no kind of job.
     A room is replaced when its books change, so what was `tried` in it holds for all the jobs of a sweep.
     """
 
@@ -36,6 +38,7 @@ class Room:
     reserve_mib: int
     awaited: Mapping[str, int] = field(default_factory=dict)
     appetite: Appetite = _NO_APPETITE
+    hunger: Hunger | None = None
     tried: "dict[Need, tuple[Fit, ...]]" = field(default_factory=dict)
     _most_gpus: int | None = None
 
@@ -57,7 +60,22 @@ class Room:
         return self._most_gpus
 
     def with_books(self, books: Books) -> "Room":
-        return Room(self.info, books, self.gpus, self.offers, self.reserve_mib, self.awaited, self.appetite)
+        return Room(
+            self.info,
+            books,
+            self.gpus,
+            self.offers,
+            self.reserve_mib,
+            self.awaited,
+            self.appetite,
+            self.hunger,
+        )
+
+    @property
+    def kept_cpus(self) -> int:
+        """Free cores that a job without GPUs may not take: it leaves one for each GPU, free or in use."""
+        books = self.books
+        return max(len(self.free_gpus), len(self.gpus) - books.cpus + books.gpuless_cpus)
 
     def spare_mib(self, gpu: Gpu) -> int:
         """What one more tenant could have. Without the broker, a tenant gets only a card of its own."""
@@ -97,8 +115,9 @@ class Lack(IntEnum):
     GPUS = 1
     GPU_MEMORY = 2
     CPUS = 3
-    MEMORY = 4
-    PLACE = 5
+    SPARE_CPUS = 4
+    MEMORY = 5
+    PLACE = 6
 
 
 class Miss(NamedTuple):
@@ -115,24 +134,20 @@ class Fit(NamedTuple):
 
 
 class Need(NamedTuple):
-    """What one member of a waiting job needs. One that is suspended needs its own `place` again."""
+    """What one member of a waiting job needs. One that is suspended needs its own `place` again.
+
+    One without GPUs `spares_gpus` their cores. `kind` is set if it is known how hungry for cores it is.
+    """
 
     role: int
     shape: Shape
     storage: str | None = None
     place: Member | None = None
+    spares_gpus: bool = False
+    kind: str | None = None
 
     def allows(self, node: NodeInfo) -> bool:
         return node.name == self.place.node if self.place else self.storage in (None, node.storage)
-
-
-def needs_of(job: Job) -> list[Need]:
-    if attempt := job.live_attempt:
-        place = attempt.members[0].lacks
-        return [Need(place.role, replace(job.queue.members[0], cpus=place.cpus, memory_mib=0), None, place)]
-    roles = [(index, role.shape) for index, role in enumerate(job.spec.roles) for _ in range(role.count)]
-    storages = job.queue.storages or [None] * len(roles)
-    return [Need(*role, storage) for role, storage in zip(roles, storages, strict=True)]
 
 
 def miss(need: Need, room: Room) -> Miss | None:
@@ -145,6 +160,8 @@ def miss(need: Need, room: Room) -> Miss | None:
         return Miss(room, Lack.GPU_MEMORY, most)
     if (free_cpus := max(0, info.cpus - books.cpus)) < shape.least_cpus:
         return Miss(room, Lack.CPUS, free_cpus)
+    if need.spares_gpus and free_cpus - room.kept_cpus < shape.least_cpus:
+        return Miss(room, Lack.SPARE_CPUS, max(0, free_cpus - room.kept_cpus))
     if (free_mib := max(0, info.memory_mib - books.memory_mib)) < shape.memory_mib:
         return Miss(room, Lack.MEMORY, free_mib)
     if need.place is None and books.members >= limits.JOBS_PER_NODE:
@@ -172,7 +189,8 @@ def fit(need: Need, room: Room) -> Fit:
             most = sorted(map(awaited, alike))[shape.gpus - 1]
             alike = [gpu for gpu in alike if awaited(gpu) <= most]
         gpus = closest(alike, shape.gpus)
-        cost = (len(free) == len(info.gpus), spread(gpus), len(free))
+        crowding = room.hunger.crowding(need.kind, gpus, info, books) if room.hunger and need.kind else 0
+        cost = (len(free) == len(info.gpus), spread(gpus), crowding, len(free))
     elif shape.gpu_memory_mib:
         roomy = [gpu for gpu in _cards(need, room) if room.spare_mib(gpu) >= shape.gpu_memory_mib]
         card = min(
@@ -189,7 +207,7 @@ def fit(need: Need, room: Room) -> Fit:
         node=info.name,
         gpus=tuple([gpu.uuid for gpu in gpus]),
         gpu_memory_mib=shape.gpu_memory_mib,
-        cpus=shape.cpus or _even_share(room, share, len(free)),
+        cpus=shape.cpus or _booked_share(room, share, len(free)),
         memory_mib=shape.memory_mib,
     )
     first = (bool(gpus and gpus[0].emulated), sum(map(awaited, gpus)), _strands(room, free, share, member))
@@ -265,10 +283,10 @@ def _free_by_model(need: Need, room: Room) -> Collection[list[Gpu]]:
     return by_model.values()
 
 
-def _even_share(room: Room, gpus: float, free_gpus: int) -> int:
-    """The cores of a `cpus: auto` job: its GPUs' part of the node's, and of those still free.
+def _booked_share(room: Room, gpus: float, free_gpus: int) -> int:
+    """The cores booked for a `cpus: auto` job: its GPUs' part of the node's, and of those still free.
 
-    An eighth of the cores is not shared out, so that a CPU job can start while every GPU is busy.
+    An eighth of the cores is only ever lent, so that a CPU job can start while every GPU is busy.
     """
     info = room.info
     shared_out = info.cpus - (info.cpus + 7) // 8

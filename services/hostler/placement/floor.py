@@ -3,9 +3,14 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from hostler.ledger.books import Books
 from hostler.ledger.state import Hold, Job, MemberState, State
+from hostler.placement.cpus.allocator import Allocator
 from hostler.placement.fit import Need, Room, miss
+from hostler.placement.pairing import Hunger
+from hostler.proto.config import Config
 from hostler.proto.job import JobState, Member
 from hostler.proto.messages import Offers, Report
 
@@ -24,11 +29,22 @@ class Floor:
     """
 
     def __init__(
-        self, state: State, reports: Mapping[str, Report], offers: Offers | None, reserve_mib: int, now: float
+        self,
+        state: State,
+        reports: Mapping[str, Report],
+        offers: Offers | None,
+        cpus: Allocator | None,
+        config: Config,
+        now: float,
     ) -> None:
         self.state = state
         self.reports = reports
-        self.reserve_mib = reserve_mib
+        self.reserve_mib = reserve_mib = config.broker.reserve
+        self._hunger = hunger = (
+            Hunger(state, cpus, reports) if cpus and cpus.policy == "adaptive" and cpus.memory else None
+        )
+        self._static_cpus = config.placement.static_cpus if config.placement.cpu_policy == "static" else None
+        self._fit_ever: dict[tuple[Need, ...], bool] = {}
         self.unavailable: dict[str, str] = {}
         self.holds: dict[int, Hold] = {}
         self.leaving: dict[int, int | None] = {}
@@ -53,7 +69,7 @@ class Floor:
                 )
                 offered = None if offers is None else offers.capacity_mib.get(name, {})
                 self._bare[name] = Room(
-                    node.info, node.books, healthy, offered, reserve_mib, awaited, state.appetite
+                    node.info, node.books, healthy, offered, reserve_mib, awaited, state.appetite, hunger
                 )
         self.rooms = dict(self._bare)
         stopping, running = JobState.STOPPING, JobState.RUNNING
@@ -66,6 +82,30 @@ class Floor:
                     self._note_leaving(job, order.image_mib if order and suspends else None)
             elif attempt.turn_s and job.state is running and now - attempt.since < attempt.turn_s:
                 self.turns.append(job)
+
+    def needs_of(self, job: Job) -> list[Need]:
+        """A rule on cores gives way if the job could otherwise never run."""
+        if attempt := job.live_attempt:
+            place = attempt.members[0].lacks
+            shape = replace(job.queue.members[0], cpus=place.cpus, memory_mib=0)
+            needs = [Need(place.role, shape, None, place)]
+        else:
+            roles = [(n, role.shape) for n, role in enumerate(job.spec.roles) for _ in range(role.count)]
+            storages = job.queue.storages or [None] * len(roles)
+            needs = [Need(*role, storage) for role, storage in zip(roles, storages, strict=True)]
+        if not job.size.gpus or self._static_cpus:
+            ruled = tuple(map(self._ruled, needs))
+            if ruled not in self._fit_ever:
+                self._fit_ever[ruled] = self.could_ever_hold(ruled)
+            return list(ruled) if self._fit_ever[ruled] else needs
+        hunger = self._hunger
+        return [need._replace(kind=hunger.kind(job, need.role)) for need in needs] if hunger else needs
+
+    def _ruled(self, need: Need) -> Need:
+        shape = need.shape
+        if shape.cpus is None:
+            return need._replace(shape=replace(shape, cpus=self._static_cpus))
+        return need._replace(spares_gpus=not (shape.gpus or shape.gpu_memory_mib))
 
     def book(self, job: int, members: Collection[Member]) -> None:
         self.release(job)

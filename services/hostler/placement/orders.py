@@ -1,17 +1,20 @@
 """What the ledger says that a node should be running."""
 
 from hostler.ledger.state import Job, MemberState, Node, State
+from hostler.proto.cpus import Grant
 from hostler.proto.job import Gang, Launch, Stop
 from hostler.proto.messages import Order
 
 
-def order(state: State, node: Node, member: MemberState) -> Order:
+def order(state: State, node: Node, member: MemberState, grant: Grant | None = None) -> Order:
     """The order without its environment, which is not in the ledger."""
     job = state.jobs[member.job]
     launched = member.launched_at is not None
     launch = None if launched else _launch(state, job, node, member)
     stop = job.attempts[-1].stop
-    return Order(key=member.key, launched=launched, launch=launch, stop=stop, make_way=member.make_way)
+    return Order(
+        key=member.key, launched=launched, launch=launch, stop=stop, make_way=member.make_way, grant=grant
+    )
 
 
 def _launch(state: State, job: Job, node: Node, member: MemberState) -> Launch:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from hostler.ledger.capacity import never_fits, too_few_nodes
 from hostler.ledger.state import Hold, Job
-from hostler.placement.fit import Lack, Miss, Need, miss, needs_of
+from hostler.placement.fit import Lack, Miss, Need, miss
 from hostler.placement.floor import Floor
 from hostler.placement.preempt import Preemptor
 from hostler.proto import limits
@@ -14,7 +14,7 @@ from hostler.proto.units import format_size
 
 
 def explain(floor: Floor, preemptor: Preemptor, job: Job) -> str:
-    state, needs = floor.state, needs_of(job)
+    state, needs = floor.state, floor.needs_of(job)
     if not state.nodes:
         return "waiting for a node: 0 have joined the cluster"
     shape, infos = needs[0].shape, [node.info for node in state.nodes.values()]
@@ -101,6 +101,11 @@ def _describe(shape: Shape, miss: Miss) -> str:
             return f"{wanted}: {info.name} has {format_size(miss.free)} free on its best card{note}"
         case Lack.CPUS:
             return f"{count(shape.least_cpus, 'core')}: {info.name} has {miss.free} of {info.cpus} free"
+        case Lack.SPARE_CPUS:
+            kept = f"and keeps {min(room.kept_cpus, info.cpus - room.books.cpus)} more for its GPUs"
+            return (
+                f"{count(shape.least_cpus, 'core')}: {info.name} has {miss.free} of {info.cpus} free, {kept}"
+            )
         case Lack.MEMORY:
             free = f"{format_size(miss.free)} of {format_size(info.memory_mib)} free"
             return f"{format_size(shape.memory_mib)} of RAM: {info.name} has {free}"

@@ -1,6 +1,7 @@
 """The loop that records what agents report, books what fits, and tells agents what to run."""
 
 import asyncio
+import math
 import time
 
 import structlog
@@ -11,14 +12,19 @@ from hostler.bus.connection import BusError
 from hostler.ledger.follower import Follower
 from hostler.ledger.reports import Reports
 from hostler.ledger.state import Node
+from hostler.placement import curves
 from hostler.placement.allocate import allocate
+from hostler.placement.cpus.allocator import Allocator
+from hostler.placement.cpus.explain import explain
 from hostler.placement.leadership import Leadership
 from hostler.placement.observe import observe
 from hostler.placement.orders import order
 from hostler.proto import limits, subjects
 from hostler.proto.codec import batches, encode
+from hostler.proto.cpus import ExplainCpus
 from hostler.proto.events import Decision, Exited, NodeFellSilent
 from hostler.proto.messages import HEARTBEAT_S, Offers, Orders, Ranking, Report, Waits
+from hostler.proto.views import MemberCpu
 from hostler.runtime.pacing import Advice, Bell
 from hostler.runtime.process import Process
 
@@ -51,6 +57,9 @@ class Placement:
         self._leadership = Leadership(follower)
         self._environments = store.environments(process.bus)
         self._last_lines = store.last_lines(process.bus)
+        self._curves = store.curves(process.bus)
+        self._cpus = Allocator(follower.state, process.config.placement.cpu_policy)
+        self._spawn = process.spawn
         self._bell = Bell()
         self._unread: set[str] = set()
         self._unanswered: set[str] = set()
@@ -64,12 +73,15 @@ class Placement:
     async def listen(self) -> None:
         await self._environments.ensure()
         await self._last_lines.ensure()
+        await self._curves.ensure()
         self._reports = await Reports.follow(self._bus, self._state, self._on_report)
         self._ranking = await Advice.follow(self._bus, subjects.RANKING, Ranking, self._bell.ring)
         self._offers = await Advice.follow(self._bus, subjects.OFFERS, Offers, self._bell.ring)
 
     async def lead(self) -> None:
         await self._leadership.take()
+        self._spawn(curves.keep(self._curves, self._cpus.memory))
+        await self._bus.answer(subjects.EXPLAIN_CPUS, ExplainCpus, self._explain_cpus)
         self._listening_since = time.monotonic()
         while True:
             self._leadership.check()
@@ -84,6 +96,11 @@ class Placement:
                 await asyncio.sleep(0.5)
             else:
                 await self._bell.wait(HEARTBEAT_S if advised else 0.05)
+
+    async def _explain_cpus(self, question: ExplainCpus) -> dict[str, MemberCpu]:
+        job = self._state.jobs.get(question.job)
+        tracks = map(self._cpus.track, job.attempts[-1].members) if job and job.attempts else ()
+        return {track.seat.key: explain(track, self._cpus.policy) for track in tracks if track}
 
     def _on_report(self, name: str) -> None:
         self._unread.add(name)
@@ -141,7 +158,7 @@ class Placement:
         beat = time.monotonic() // HEARTBEAT_S
         inputs = (self._state.seq, health, ranking and (ranking.seq, list(ranking.waiting)), offers, beat)
         if inputs != self._planned_on:
-            plan = allocate(self._state, reports, ranking, offers, self._config, time.time())
+            plan = allocate(self._state, reports, ranking, offers, self._config, time.time(), cpus=self._cpus)
             for batch in batches(plan.decisions, limits.MESSAGE_BYTES // 2):
                 await self._commit(list(batch))
             self._planned_on, self._waits = inputs, plan.waits
@@ -166,7 +183,11 @@ class Placement:
     async def _orders_for(self, node: Node) -> Orders:
         state = self._state
         seq, agent_id = state.seq, node.info.agent_id
-        wanted = [(order(state, node, m), state.jobs[m.job].spec.env_ref) for m in node.members.values()]
+        grants = self._cpus.grants(node, self._reports.get(node.info.name, math.inf), time.time())
+        wanted = [
+            (order(state, node, member, grants.get(key)), state.jobs[member.job].spec.env_ref)
+            for key, member in node.members.items()
+        ]
         members = []
         size = 0
         for entry, env_ref in wanted:

@@ -3,15 +3,19 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from hostler.agent.progress.pace import Pace
 from hostler.agent.progress.position import Position
 from hostler.ledger.state import Job, MemberState, State
 from hostler.loadgen.scripts import EPOCHS, Script
 from hostler.proto import events as e
+from hostler.proto.cpus import CpuControl
 from hostler.proto.job import Answer, Cause, Exit, Progress
 from hostler.proto.messages import GpuUse, MemberReport, Report
 from hostler.proto.node import NodeInfo
@@ -34,7 +38,8 @@ class Costs(NamedTuple):
 class _Run:
     """One attempt. At `began_at` it had done `work_s`, and had run for `clock_s`.
 
-    `began_at` is never while it is suspended. `version` counts its plans, so that a dropped one is known.
+    A second's work takes a second at a `speed` of 1. `began_at` is never while it is suspended.
+    `version` counts its plans, so that a dropped one is known.
     """
 
     job: Job
@@ -49,16 +54,23 @@ class _Run:
     answer: Answer | None = None
     idle_left_s: float = 0.0
     version: int = 0
+    speed: float = 1.0
 
     def work_at(self, now: float) -> float:
-        return self.work_s + max(0.0, now - self.began_at)
+        return self.work_s + self.speed * max(0.0, now - self.began_at)
+
+    def reaches(self, work_s: float) -> float:
+        return self.began_at + work_s / self.speed - self.work_s / self.speed
 
 
 _Step = Callable[[_Run, float], None]
 
 
 class Agents:
-    """`reports` are what placement would have heard. Those of the nodes in `changed` have news in them."""
+    """`reports` are what placement would have heard. Those of the nodes in `changed` have news in them.
+
+    `gained_s` is how much less time each job has worked for than it would have at a speed of 1.
+    """
 
     def __init__(self, state: State, nodes: Iterable[NodeInfo], costs: Costs) -> None:
         self.reports = {
@@ -66,6 +78,7 @@ class Agents:
             for node in nodes
         }
         self.changed: dict[str, None] = {}
+        self.gained_s: defaultdict[int, float] = defaultdict(float)
         self._state = state
         self._costs = costs
         self._scripts: dict[int, Script] = {}
@@ -78,6 +91,21 @@ class Agents:
 
     def expect(self, job: int, script: Script) -> None:
         self._scripts[job] = script
+
+    def control(self, controls: Mapping[str, CpuControl]) -> None:
+        for name, control in controls.items():
+            self.reports[name] = replace(self.reports[name], cpu_control=control)
+
+    def works_from(self, job: int) -> float:
+        return self._runs[job].began_at
+
+    def set_speed(self, job: int, speed: float, now: float) -> None:
+        """Of a job that is at work."""
+        run = self._runs[job]
+        if speed != run.speed:
+            self._take_stock(run, now)
+            run.speed, run.began_at, run.version = speed, now, run.version + 1
+            self._plan_work(run)
 
     def left_s(self, job: int, now: float) -> float:
         """The truth, which is for the oracle alone."""
@@ -118,9 +146,9 @@ class Agents:
             self._plan(self._steps, run, now + self._costs.restart_s / 2, self._resumed)
         elif isinstance(decision, e.Preempted):
             run = self._runs[decision.job]
-            run.clock_s += max(0.0, now - run.began_at)
+            self._take_stock(run, now)
             run.idle_left_s = max(0.0, run.began_at - now)
-            run.work_s, run.began_at, run.version = run.work_at(now), _NEVER, run.version + 1
+            run.began_at, run.version = _NEVER, run.version + 1
             if decision.stop:
                 self._saved_s[decision.job] = run.work_s
                 self._end(run, "preempted", now)
@@ -136,19 +164,27 @@ class Agents:
         run.lines_s = script.lines_s(work_s, self._costs.first_line_s)
         self._work(run)
 
+    def _take_stock(self, run: _Run, now: float) -> None:
+        worked_s = max(0.0, now - run.began_at)
+        self.gained_s[run.job.id] += (run.speed - 1) * worked_s
+        run.work_s, run.clock_s = run.work_at(now), run.clock_s + worked_s
+
     def _work(self, run: _Run) -> None:
-        self._plan(self._steps, run, run.began_at + run.script.run_s - run.work_s, self._finished)
-        self._plan_line(run)
+        self._plan_work(run)
         self._report(run)
+
+    def _plan_work(self, run: _Run) -> None:
+        self._plan(self._steps, run, run.reaches(run.script.run_s), self._finished)
+        self._plan_line(run)
 
     def _plan_line(self, run: _Run) -> None:
         if run.lines_s:
-            self._plan(self._lines, run, run.began_at + run.lines_s[-1] - run.work_s, self._print)
+            self._plan(self._lines, run, run.reaches(run.lines_s[-1]), self._print)
 
     def _print(self, run: _Run, now: float) -> None:
         work_s = run.lines_s.pop()
         position = Position.after("epochs", run.script.epochs_done(work_s), EPOCHS)
-        run.pace.see(position, run.clock_s + work_s - run.work_s)
+        run.pace.see(position, run.clock_s + work_s / run.speed - run.work_s / run.speed)
         self._plan_line(run)
         self._report(run, news=False)
 
@@ -167,6 +203,7 @@ class Agents:
         run.answer = Answer(number=number, state=state, at=now, took_s=took_s)
 
     def _finished(self, run: _Run, now: float) -> None:
+        self._take_stock(run, now)
         del self._scripts[run.job.id]
         self._end(run, "exited", now)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from hostler.ledger.state import CORES_AS_A_GPU
 from hostler.loadgen.simulator import sizes
 from hostler.loadgen.simulator.door import TOO_BIG
 from hostler.loadgen.simulator.results import RECORDED, Run
@@ -39,13 +40,25 @@ def of_jobs(setup: Setup) -> Iterator[str]:
     )
 
 
+def of_cores(setup: Setup, machines: Sequence[Machine]) -> Iterator[str]:
+    if load := setup.cpus:
+        mix = ", ".join(f"{share:.0%} {kind}" for kind, share in load.mix.items())
+        yield (
+            f"Every GPU job is cpus: auto, and is drawn to be one of the models: {mix}. Its run time in the "
+            f"trace is that at a speed of 1. The CPU policy is {setup.config().placement.cpu_policy}, and "
+            f"measurements are off by {load.noise:.0%}."
+        )
+        if not all(machine.cpus for machine in machines):
+            yield f"The cluster gives no cores, so a node is taken to have {CORES_AS_A_GPU} for each GPU."
+
+
 def of_the_cluster(jobs: Sequence[TraceJob], machines: Sequence[Machine], chosen: bool) -> Iterator[str]:
     if chosen:
         yield (
             "No cluster was given, so this is the smallest with room for every job and a load of at most "
             f"{sizes.USUAL_LOAD:.0%}."
         )
-    on_gpus = {bool(job.gpus or job.gpu_share or job.gpu_memory_mib) for job in jobs}
+    on_gpus = {job.on_gpus for job in jobs}
     if unknown := [machine for machine in machines if not machine.cpus]:
         cores = " or ".join(map(str, sorted(set(map(cores_of, unknown)))))
         if False in on_gpus:

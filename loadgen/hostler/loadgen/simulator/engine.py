@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from hostler.broker.policy import offer
 from hostler.ledger.state import State
+from hostler.loadgen.curves import Model
 from hostler.loadgen.scripts import Script
-from hostler.loadgen.simulator.agents import Agents, Costs
+from hostler.loadgen.simulator.agents import Agents
+from hostler.loadgen.simulator.cpus import Cpus
 from hostler.loadgen.simulator.ledger import Ledger
 from hostler.loadgen.simulator.ranks import KeptRanks
 from hostler.loadgen.simulator.results import Moment
+from hostler.loadgen.simulator.setup import Setup
 from hostler.loadgen.simulator.watch import Watch
 from hostler.placement.allocate import allocate
 from hostler.placement.observe import observe
@@ -35,22 +38,25 @@ class Arrival(NamedTuple):
     at_s: float
     spec: JobSpec
     script: Script
+    model: Model | None = None
 
 
 class Engine:
     """With `oracle`, jobs are ranked by what they truly have left.
 
-    A `thorough` one makes a pass every ranker.min_run, and keeps no rank from one pass to the next.
+    A thorough one makes a pass every ranker.min_run, and keeps no rank from one pass to the next.
     """
 
-    def __init__(
-        self, nodes: Sequence[NodeInfo], config: Config, costs: Costs, oracle: bool, thorough: bool
-    ) -> None:
+    def __init__(self, nodes: Sequence[NodeInfo], config: Config, setup: Setup, oracle: bool) -> None:
+        thorough = setup.thorough
         self.ledger = Ledger(nodes)
         self.moments: list[Moment] = []
         self._state = self.ledger.state
         self._config = config
-        self._agents = Agents(self._state, nodes, costs)
+        self._agents = Agents(self._state, nodes, setup.costs)
+        policy = config.placement.cpu_policy
+        self._cpus = Cpus(self._state, self._agents, policy, setup.cpus, setup.seed) if setup.cpus else None
+        self._changed: dict[str, None] = {}
         self._offers = offer(self._state, self._agents.reports, config.broker.reserve)
         self._ranks = KeptRanks(self._state, config.ranker, self._agents, oracle, thorough)
         # The oracle alone can tell new jobs of one queue apart, so it has to see them all.
@@ -59,26 +65,34 @@ class Engine:
         self._watch = Watch(self._state, config.ranker, self._agents, self._ranks, self._tick_s)
         self._next_pass_at = 0.0
 
+    def gained_s(self, job: int) -> float:
+        return self._agents.gained_s[job]
+
     def run(self, arrivals: Sequence[Arrival], on_ended: Callable[[int], None] = lambda _: None) -> State:
         """Job n of the state is the nth arrival. `on_ended` hears how many jobs have ended so far."""
-        state, agents = self._state, self._agents
+        state, agents, cpus = self._state, self._agents, self._cpus
         upcoming = [*reversed(arrivals)]
         while upcoming or state.placed or state.waiting:
             due_at = min(upcoming[-1].at_s if upcoming else math.inf, agents.next_at())
-            now, seq = min(due_at, self._wake_at()), state.seq
+            now, seq = min(due_at, self._wake_at(), cpus.next_at() if cpus else math.inf), state.seq
             if due_at == math.inf and now > state.now + _STUCK_S:
                 raise RuntimeError(f"jobs wait on an idle cluster, {state.now:.0f} s into the trace")
             self._ranks.forget(agents.advance(now))
             self._hear(now)
             while upcoming and upcoming[-1].at_s <= now:
                 arrival = upcoming.pop()
-                agents.expect(self.ledger.submit(arrival.spec, now), arrival.script)
+                agents.expect(job := self.ledger.submit(arrival.spec, now), arrival.script)
+                if cpus and arrival.model:
+                    cpus.expect(job, arrival.model)
             if self._watch.calls_for_a_pass(now, surely=state.seq > seq or now >= self._next_pass_at):
                 while (state.waiting or state.suspended) and self._pass(now):
                     pass
                 self._rest(now)
                 self._note(now)
                 on_ended(state.last_job - state.pending - len(state.placed))
+            if cpus:
+                cpus.advance(self._changed, now)
+                self._changed.clear()
         return state
 
     def _note(self, now: float) -> None:
@@ -92,8 +106,9 @@ class Engine:
         """Whether another could do more."""
         state, config = self._state, self._config
         ranking = self._watch.ranking = order(state, config.ranker, self._ranks.at(now), now, self._head)
+        reports, cpus = self._agents.reports, self._cpus.allocator if self._cpus else None
         decisions = allocate(
-            state, self._agents.reports, ranking, self._offers, config, now, _MOST_STARTS, explain=False
+            state, reports, ranking, self._offers, config, now, _MOST_STARTS, False, cpus
         ).decisions
         if not decisions:
             return False
@@ -113,6 +128,7 @@ class Engine:
         return len(started) < len(decisions) or sum(len(j.queue.members) for j in started) >= _MOST_STARTS
 
     def _hear(self, now: float) -> None:
+        self._changed |= self._agents.changed
         if news := [fact for report in self._agents.news() for fact in observe(self._state, report, now)]:
             self.ledger.write(news, now)
 

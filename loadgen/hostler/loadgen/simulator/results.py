@@ -180,13 +180,13 @@ def duel(subject: Run, other: Run) -> Duel:
         sooner=verdicts.count(-1),
         same=verdicts.count(0),
         later=verdicts.count(1),
-        worst_delay_s=max(0.0, *(ours.wait_s - theirs.wait_s for ours, theirs in pairs)),
+        worst_delay_s=max(0.0, *(_delay_s(ours, theirs) for ours, theirs in pairs)),
     )
 
 
 def verdict(ours: Outcome, theirs: Outcome) -> int:
     """-1 if the job ended sooner with us, 1 if later, and 0 if at much the same time."""
-    change_s = ours.wait_s - theirs.wait_s
+    change_s = _delay_s(ours, theirs)
     if abs(change_s) <= max(_MARGIN_S, _MARGIN * theirs.jct_s):
         return 0
     return 1 if change_s > 0 else -1
@@ -197,6 +197,11 @@ def grouped(outcomes: Sequence[Outcome], key: Callable[[Outcome], str]) -> dict[
     for each in outcomes:
         groups[key(each)].append(each)
     return dict(groups)
+
+
+def _delay_s(ours: Outcome, theirs: Outcome) -> float:
+    """With more cores, a job's own run is shorter too."""
+    return ours.wait_s - theirs.wait_s + (ours.run_s - theirs.run_s)
 
 
 def _gpu_use(run: Run, gpus: int) -> float | None:

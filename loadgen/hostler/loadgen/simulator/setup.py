@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hostler.loadgen.scripts import Habits
 from hostler.loadgen.simulator.agents import Costs
+from hostler.loadgen.simulator.cpus import CpuLoad
 from hostler.loadgen.sizing import Mode
 from hostler.proto import config
 from hostler.proto.config import Config
@@ -23,12 +24,14 @@ _SETTINGS = (
     "admission.default_memory",
     "broker.reserve",
 )
+_CPU_SETTINGS = ("placement.cpu_policy", "placement.static_cpus")
 
 
 class Setup(NamedTuple):
     """`modes` say how jobs on one node, and gangs, make way. `settings` are as for `--set`.
 
-    `thorough` takes none of the engine's short cuts, to show what they are worth.
+    `thorough` takes none of the engine's short cuts, to show what they are worth. Without `cpus`, a job
+    runs as fast with any number of cores.
     """
 
     habits: Habits = Habits()
@@ -37,11 +40,14 @@ class Setup(NamedTuple):
     settings: Sequence[str] = ()
     seed: int = 1
     thorough: bool = False
+    cpus: CpuLoad | None = None
 
     def check(self) -> None:
         self.config()
         for name in (setting.partition("=")[0].strip() for setting in self.settings):
-            if name not in _SETTINGS:
+            if name in _CPU_SETTINGS and not self.cpus:
+                raise UserError(f"--set: {name} needs --cpu-curves, which says what cores are worth to a job")
+            if name not in (*_SETTINGS, *_CPU_SETTINGS):
                 how = "use --policy" if name == "ranker.policy" else f"it goes by {', '.join(_SETTINGS)}"
                 raise UserError(f"--set: {name} does nothing in the simulator; {how}")
 

@@ -3,8 +3,11 @@
 import gc
 from collections.abc import Callable, Sequence
 
-from hostler.loadgen import scripts
+from msgspec.structs import replace
+
+from hostler.loadgen import curves, scripts
 from hostler.loadgen.simulator import caveats, sizes
+from hostler.loadgen.simulator.cpus import CpuLoad
 from hostler.loadgen.simulator.door import NOBODY, Door
 from hostler.loadgen.simulator.engine import Arrival, Engine
 from hostler.loadgen.simulator.results import RECORDED, Outcome, Run, Sized, Study, waits
@@ -28,6 +31,9 @@ def study(
     """Without `machines`, the cluster is sized to the trace. Each of the `loads` is one more size to try."""
     if len(trace.jobs) > MOST_JOBS:
         raise UserError(f"{trace.name} is over the limit of {MOST_JOBS:,} jobs; see --jobs and --where")
+
+    if setup.cpus:  # every GPU job is then `cpus: auto`
+        trace = trace._replace(jobs=[job._replace(cpus=None) if job.on_gpus else job for job in trace.jobs])
 
     def door(machines: Sequence[Machine]) -> Door:
         return Door(machines, setup.config(), setup.modes)
@@ -55,6 +61,7 @@ def study(
     shown = [*_recorded(jobs, runs[0]), *runs[: len(policies)]]
     assumptions = [
         *caveats.of_jobs(setup),
+        *caveats.of_cores(setup, machines),
         *caveats.of_the_cluster(jobs, machines, chosen),
         *caveats.of_policies(setup, shown),
         *(caveats.of_the_sweep(trace, others[0], max(loads)) if loads else ()),
@@ -87,7 +94,9 @@ def simulate(
         spec = door.admit(job)
         assert not isinstance(spec, str), spec
         arrivals.append(Arrival(job.submit_s - jobs[0].submit_s, spec, script))
-    engine = Engine(door.nodes, settings, setup.costs, policy == ORACLE, setup.thorough)
+    if setup.cpus:
+        arrivals = _with_models(arrivals, setup.cpus, setup.seed)
+    engine = Engine(door.nodes, settings, setup, policy == ORACLE)
     gc.disable()  # the state only grows, and has no cycles, so collecting would cost more with every job
     try:
         state = engine.run(arrivals, on_ended)
@@ -96,10 +105,11 @@ def simulate(
     outcomes = []
     for job, ended in zip(jobs, state.jobs.values(), strict=True):
         assert ended.finished_at is not None
-        wait_s = max(0.0, round(ended.finished_at - ended.submitted_at - job.run_s, 6))
+        run_s = job.run_s - engine.gained_s(ended.id)
+        wait_s = max(0.0, round(ended.finished_at - ended.submitted_at - run_s, 6))
         gpus = ended.weight if ended.size.gpus else 0
         outcomes.append(
-            Outcome(job.user or NOBODY, gpus, ended.submitted_at, job.run_s, wait_s, ended.preemptions)
+            Outcome(job.user or NOBODY, gpus, ended.submitted_at, run_s, wait_s, ended.preemptions)
         )
     return Run(
         policy,
@@ -109,10 +119,27 @@ def simulate(
     )
 
 
+def _with_models(arrivals: Sequence[Arrival], load: CpuLoad, seed: int) -> list[Arrival]:
+    """A GPU job's command names its model, which is all that the allocator is told."""
+    drawn, modelled = curves.draw(load.models, load.mix, len(arrivals), seed), []
+    for number, (arrival, model) in enumerate(zip(arrivals, drawn, strict=True)):
+        if (shape := arrival.spec.roles[0].shape).gpus or shape.gpu_memory_mib:
+            command = f"train model{load.models.index(model) if load.alike else number}"
+            roles = tuple(replace(role, command=command) for role in arrival.spec.roles)
+            arrival = arrival._replace(spec=replace(arrival.spec, roles=roles), model=model)
+        modelled.append(arrival)
+    return modelled
+
+
 def _recorded(jobs: Sequence[TraceJob], like: Run) -> list[Run]:
     if any(job.waited_s is None for job in jobs):
         return []
     pairs = zip(jobs, like.outcomes, strict=True)
     return [
-        Run(RECORDED, False, [o._replace(wait_s=job.waited_s or 0.0, preemptions=0) for job, o in pairs], ())
+        Run(
+            RECORDED,
+            False,
+            [o._replace(run_s=job.run_s, wait_s=job.waited_s or 0.0, preemptions=0) for job, o in pairs],
+            (),
+        )
     ]

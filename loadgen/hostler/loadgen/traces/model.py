@@ -24,6 +24,10 @@ class TraceJob(NamedTuple):
     user: str | None = None
     waited_s: float | None = None
 
+    @property
+    def on_gpus(self) -> bool:
+        return bool(self.gpus or self.gpu_share or self.gpu_memory_mib)
+
 
 class Trace(NamedTuple):
     """`jobs` are in order of submission. `left_out` counts the others, by cause, such as "never started".

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -97,7 +98,10 @@ class Suspender:
             if self._cores is None:
                 self._mover.thaw()
                 return
-            tree.pin(self.processes(), self._cores, self._brief.cgroup)
+            with contextlib.suppress(OSError):
+                tree.pin(
+                    os.getpid(), lambda: [p.pid for p in self.processes()], self._cores, self._brief.cgroup
+                )
         took_s = self._back(
             lambda why: self._say(Answer(number=number, state="blocked", at=began_at, reason=why))
         )

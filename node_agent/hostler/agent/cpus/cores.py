@@ -1,4 +1,4 @@
-"""Which cores a member gets."""
+"""The machine's cores, and which of the free ones go together."""
 
 import contextlib
 import os
@@ -31,6 +31,11 @@ def machine_cores() -> list[Core]:
     return sorted(cores)
 
 
+def siblings_in(cores: Sequence[Core]) -> int:
+    """The hyperthreads of a physical core, as most of these have it."""
+    return round(len(set(cores)) / len({core.physical for core in cores}))
+
+
 def slots_for(machine: Sequence[Core], cpus: int) -> list[Core]:
     """The node's bookable cores. More than the machine has go round it again; fewer come evenly from
     its NUMA nodes, so that every GPU keeps some beside it."""
@@ -43,9 +48,18 @@ def slots_for(machine: Sequence[Core], cpus: int) -> list[Core]:
 
 
 def pick(
-    slots: Sequence[Core], taken: Collection[int], wanted: int, near: Collection[int]
+    slots: Sequence[Core],
+    taken: Collection[int],
+    wanted: int,
+    near: Collection[int],
+    has: Collection[int] = (),
 ) -> tuple[int, ...]:
-    """Free slots: on the NUMA nodes `near` the GPUs, else on one NUMA node, with siblings together."""
+    """Free slots: on the NUMA nodes `near` the GPUs, else on one NUMA node, with siblings together.
+
+    Siblings of those that it `has` already come first.
+    """
+    if wanted <= 0:
+        return ()
     free = [slot for slot in range(len(slots)) if slot not in taken]
     load: dict[int, int] = defaultdict(int)
     for slot in taken:
@@ -56,6 +70,7 @@ def pick(
     for slot in free:
         free_on[slots[slot].numa] += 1
     chosen: list[int] = []
+    mine = {slots[slot].physical for slot in has}
 
     def cost(slot: int) -> tuple[int, ...]:
         core = slots[slot]
@@ -64,12 +79,13 @@ def pick(
         lone = len(chosen) == wanted - 1
         # An odd core fills a half-used physical core. The others take whole ones.
         shares = (core.physical in busy_physical) != lone
-        beside = bool(chosen) and slots[chosen[-1]].physical == core.physical
-        return (load[core.id], core.numa not in near, numa_fit, core.numa, not beside, shares, slot)
+        apart = core.physical not in mine
+        return (load[core.id], core.numa not in near, apart, numa_fit, core.numa, shares, slot)
 
     while free and len(chosen) < wanted:
         best = min(free, key=cost)
         free.remove(best)
         chosen.append(best)
+        mine.add(slots[best].physical)
         load[slots[best].id] += len(slots)
     return tuple(sorted(chosen))

@@ -1,0 +1,105 @@
+"""Runs the CPU allocator on the simulated nodes, and sets each job's speed by the cores that it gets."""
+
+import heapq
+import math
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from hostler.ledger.state import MemberState, State
+from hostler.loadgen.curves import STARTING, Model
+from hostler.loadgen.simulator.agents import Agents
+from hostler.loadgen.simulator.host import Host
+from hostler.placement.cpus.allocator import Allocator
+from hostler.placement.cpus.readings import WINDOW_S
+from hostler.placement.cpus.seats import table_of
+from hostler.proto.config import CpuPolicy
+from hostler.proto.cpus import CpuControl
+
+
+class CpuLoad(NamedTuple):
+    """How GPU jobs use cores. `mix` gives the share of jobs of each kind of model.
+
+    `gpu_speeds` are by model of GPU. Unless jobs are `alike`, none is known to be of the kind of another.
+    Nodes have cgroups' `weights`, or else only affinities.
+    """
+
+    models: Sequence[Model]
+    mix: Mapping[str, float]
+    noise: float = 0.05
+    gpu_speeds: Mapping[str, float] = {}
+    alike: bool = True
+    weights: bool = True
+
+
+class Cpus:
+    """A node is measured from each change until the allocator has settled, and not between."""
+
+    def __init__(self, state: State, agents: Agents, policy: CpuPolicy, load: CpuLoad, seed: int) -> None:
+        self.allocator = Allocator(state, policy)
+        self._state = state
+        self._agents = agents
+        self._load = load
+        self._models: dict[int, Model] = {}
+        self._speeds: dict[str, float] = {}
+        self._due: list[tuple[float, str]] = []
+        self._due_at: dict[str, float] = {}
+        rng = random.Random(f"{seed} measurements")
+        self._hosts = {name: Host(rng, load.noise) for name in state.nodes}
+        agents.control({n: CpuControl(node.info.cpus, load.weights) for n, node in state.nodes.items()})
+
+    def expect(self, job: int, model: Model) -> None:
+        self._models[job] = model
+
+    def next_at(self) -> float:
+        while self._due and self._due_at.get(self._due[0][1]) != self._due[0][0]:
+            heapq.heappop(self._due)
+        return self._due[0][0] if self._due else math.inf
+
+    def advance(self, changed: Iterable[str], now: float) -> None:
+        names = dict.fromkeys(changed)
+        while self.next_at() <= now:
+            names[name := heapq.heappop(self._due)[1]] = None
+            del self._due_at[name]
+        jobs = {member.job: None for name in names for member in self._step(name, now)}
+        for job in jobs:
+            members = self._state.jobs[job].attempts[-1].members
+            speed = min([self._speeds.get(member.key, math.inf) for member in members])
+            for member in members:
+                if len(members) > 1 and member.booking.node in names:
+                    self._hosts[member.booking.node].hold_to(member.key, speed)
+            self._agents.set_speed(job, speed, now)
+
+    def _step(self, name: str, now: float) -> list[MemberState]:
+        """Returns the members that are working."""
+        node, host, report = self._state.nodes[name], self._hosts[name], self._agents.reports[name]
+        assert report.cpu_control is not None
+        adaptive = self.allocator.policy == "adaptive"
+        if adaptive:
+            report.cpu_uses.clear()
+            report.cpu_uses.update(host.uses(now))
+        grants = self.allocator.grants(node, report, now)
+        members = [m for m in node.members.values() if m.job in self._models and not m.parked]
+        from_s = {member.key: self._agents.works_from(member.job) for member in members}
+        models = {m.key: self._model(m) if from_s[m.key] <= now else STARTING for m in members}
+        was = host.rates
+        host.share(table_of(self._state, node, report.cpu_control), grants, models)
+        for key in was.keys() - models.keys():
+            self._speeds.pop(key, None)
+        working = [member for member in members if from_s[member.key] <= now]
+        self._speeds |= {member.key: host.rates[member.key].speed for member in working}
+        due_at = min([at for at in from_s.values() if at > now], default=math.inf)
+        if adaptive and members:
+            if was.keys() != models.keys():
+                report.cpu_uses.update(host.uses(now))
+                self.allocator.grants(node, report, now)
+            moved = any(was.get(key, rates).used != rates.used for key, rates in host.rates.items())
+            if moved or not self.allocator.nodes[name].settled:
+                due_at = min(due_at, now + WINDOW_S)
+        if due_at < self._due_at.get(name, math.inf):
+            self._due_at[name] = due_at
+            heapq.heappush(self._due, (due_at, name))
+        return working
+
+    def _model(self, member: MemberState) -> Model:
+        return self._models[member.job].on_a_gpu(self._load.gpu_speeds.get(member.gpus[0].model, 1.0))

@@ -1,0 +1,116 @@
+"""The adaptive policy on one node: who can count on how many cores, and why.
+
+Every member gets its even share, or what it wants if that is less. The rest goes to those that want more:
+equally at first, and by their curves once those show that another split is clearly better.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hostler.placement.cpus import divide
+from hostler.placement.cpus.divide import Bid, Worth
+from hostler.placement.cpus.seats import Table
+from hostler.placement.cpus.track import Track
+
+# A split is changed only if the curves promise the members concerned this much more between them.
+_WORTH_A_MOVE = 1.03
+# A probe tries one of these multiples of the even share.
+_PROBED = (1, 2, 4, 1.5, 3, 6)
+PROBE_READINGS = 3
+# For one member, in all of its phases.
+MOST_PROBES = 12
+
+
+class Probe(NamedTuple):
+    key: str
+    cores: float
+    until: int
+
+
+class Split:
+    """`rivals` want more than there is. `by_curves` is whether they get other than equal parts."""
+
+    def __init__(self) -> None:
+        self.probe: Probe | None = None
+        self.rivals: tuple[str, ...] = ()
+        self.by_curves = False
+        self._leanings: dict[str, float] = {}
+        self._contest: object = None
+
+    def shares(self, table: Table, tracks: Mapping[str, Track]) -> dict[str, float]:
+        bids = {key: _bid(table, track) for key, track in tracks.items()}
+        shares = {key: bid.floor for key, bid in bids.items()}
+        hungry = {key: bid for key, bid in bids.items() if bid.cap > bid.floor}
+        surplus = table.pool - sum(shares.values())
+        cores = surplus + sum([bid.floor for bid in hungry.values()])
+        contested = len(hungry) > 1 and 0.05 * cores < surplus < sum(
+            [b.cap - b.floor for b in hungry.values()]
+        )
+        self.rivals = tuple(hungry) if contested else ()
+        contest = [(key, id(tracks[key].phases.now)) for key in hungry]
+        if contest != self._contest or not contested:
+            self._contest, self.probe = contest, None
+            self._share_equally(tracks)
+        if contested:
+            self._probe_or_weigh(hungry, tracks, cores)
+        if probe := self.probe:
+            tried = min(probe.cores, hungry[probe.key].cap, hungry[probe.key].floor + surplus)
+            hungry[probe.key] = Bid(tried := max(tried, hungry[probe.key].floor), tried)
+        shares |= divide.fill(hungry, self._leanings, cores)
+        return divide.in_whole_cores(shares, round(table.pool)) if table.in_whole_cores else shares
+
+    def _share_equally(self, tracks: Mapping[str, Track]) -> None:
+        self._leanings, self.by_curves = {key: track.even for key, track in tracks.items()}, False
+
+    def _probe_or_weigh(self, bids: Mapping[str, Bid], tracks: Mapping[str, Track], cores: float) -> None:
+        if self.probe and tracks[self.probe.key].readings < self.probe.until:
+            return
+        self.probe = _next_probe(bids, tracks, cores)
+        if self.probe:
+            track = tracks[self.probe.key]
+            track.probes += 1
+            return
+        worths = {key: _worth(tracks[key]) for key in bids}
+        present, best = divide.fill(bids, self._leanings, cores), divide.best(bids, worths, cores)
+        if _total(best, worths) > _WORTH_A_MOVE * _total(present, worths):
+            self._leanings = {key: max(1e-6, best[key] - bid.floor) for key, bid in bids.items()}
+            self.by_curves = True
+
+
+def _bid(table: Table, track: Track) -> Bid:
+    want = track.want.cores
+    if table.in_whole_cores:
+        siblings = table.control.siblings
+        want = siblings * max(1, math.ceil((want - 0.1) / siblings))
+    return Bid(min(track.even, want), want)
+
+
+def _worth(track: Track) -> Worth:
+    """In GPUs that run as fast as with their even share."""
+    curve, seat = track.curve(), track.seat
+    unit = seat.gpus / curve.speed(track.even / seat.cards)
+    return lambda cores: unit * curve.speed(cores / seat.cards)
+
+
+def _total(shares: Mapping[str, float], worths: Mapping[str, Worth]) -> float:
+    return sum([worths[key](cores) for key, cores in shares.items()])
+
+
+def _next_probe(bids: Mapping[str, Bid], tracks: Mapping[str, Track], cores: float) -> Probe | None:
+    """Only where it could change the split, and never below an even share or with a core left idle."""
+    if not all(tracks[key].is_steady for key in bids):
+        return None
+    floors, caps = sum([bid.floor for bid in bids.values()]), sum([bid.cap for bid in bids.values()])
+    for key in sorted(bids, key=lambda key: tracks[key].probes):
+        track, bid, phase = tracks[key], bids[key], tracks[key].phases.now
+        if track.phases.blind or track.probes >= MOST_PROBES:
+            continue
+        curve = track.curve()
+        least, most = max(bid.floor, cores - caps + bid.cap), min(bid.cap, cores - floors + bid.floor)
+        for multiple in _PROBED:
+            tried = min(most, max(least, multiple * track.even))
+            if multiple not in phase.probed and not curve.knows(tried / track.seat.cards):
+                phase.probed.add(multiple)
+                return Probe(key, tried, track.readings + PROBE_READINGS)
+    return None

@@ -1,0 +1,50 @@
+"""The CPU allocator of a whole cluster. Nothing that it holds is in the ledger."""
+
+from collections.abc import Mapping
+
+from hostler.ledger.state import MemberState, Node, State
+from hostler.placement.cpus.memory import Memory
+from hostler.placement.cpus.node import NodeCpus
+from hostler.placement.cpus.seats import table_of
+from hostler.placement.cpus.track import Track
+from hostler.proto.config import CpuPolicy
+from hostler.proto.cpus import Grant
+from hostler.proto.job import Progress
+from hostler.proto.messages import Report
+
+# Members that have ended can be asked about until this many more have.
+_MOST_ENDED = 1000
+
+
+class Allocator:
+    def __init__(self, state: State, policy: CpuPolicy) -> None:
+        self.policy: CpuPolicy = policy
+        self.memory = Memory()
+        self.nodes: dict[str, NodeCpus] = {}
+        self._state = state
+        self._ended: dict[str, Track] = {}
+
+    def grants(self, node: Node, report: Report | None, now: float) -> Mapping[str, Grant]:
+        """By member key, for the node as the ledger has it now."""
+        name = node.info.name
+        if report is None or report.cpu_control is None:
+            return {}
+        if name not in self.nodes:
+            self.nodes[name] = NodeCpus(self.policy, self.memory, self._keep)
+
+        def progress_of(key: str) -> Progress | None:
+            return seen.progress if (seen := report.members.get(key)) else None
+
+        self.nodes[name].step(
+            table_of(self._state, node, report.cpu_control), report.cpu_uses, progress_of, now
+        )
+        return self.nodes[name].grants
+
+    def track(self, member: MemberState) -> Track | None:
+        node = self.nodes.get(member.booking.node)
+        return (node.tracks.get(member.key) if node else None) or self._ended.get(member.key)
+
+    def _keep(self, track: Track) -> None:
+        self._ended[track.seat.key] = track
+        if len(self._ended) > _MOST_ENDED:
+            del self._ended[next(iter(self._ended))]

@@ -1,0 +1,54 @@
+"""Puts a member's share of the cores in terms that its node can enforce."""
+
+import math
+
+from hostler.placement.cpus.seats import Table
+from hostler.placement.cpus.track import Track
+from hostler.proto.cpus import Grant
+
+# A member that gets all it wants weighs this much more, so that it still does when its need varies.
+_HEADROOM = 1.5
+# What the others use is known only roughly, so one that is held to its even share weighs a little more.
+_MARGIN = 1.1
+# A job has threads for this many times the cores that it counts on. Without them it could not show a need.
+_ROOM_TO_GROW = 2
+
+
+def even(table: Table, track: Track) -> Grant:
+    """By a quota if its share is no whole number of real cores."""
+    cores, threads = track.even, _threads(table, track, track.even)
+    if table.control.weights and (table.slot < 1 or abs(cores - round(cores)) > 1e-6):
+        return Grant(cores=cores, weight=cores, threads=threads, most=cores)
+    return Grant(cores=cores, weight=cores, threads=threads, own=round(cores / table.slot), reach="own")
+
+
+def shared(table: Table, track: Track) -> Grant:
+    threads = _threads(table, track, min(table.pool, _ROOM_TO_GROW * track.even))
+    return Grant(cores=track.even, weight=track.even, threads=threads, reach="any")
+
+
+def adaptive(table: Table, track: Track, cores: float) -> Grant:
+    """With weights, the kernel hands on at once whatever a member leaves unused."""
+    base, want, reading = max(track.even, cores), track.want.cores, track.reading
+    if reading:
+        room = min(_ROOM_TO_GROW * base, max(base, cores + track.spare))
+    elif track.learned:
+        room = max(track.even, _HEADROOM * track.learned.wants * track.seat.cards)
+    else:
+        room = _ROOM_TO_GROW * base
+    threads = _threads(table, track, min(table.pool, room))
+    if table.in_whole_cores:
+        return Grant(cores=cores, weight=cores, threads=threads, own=round(cores))
+    fed = reading is not None and cores >= want
+    weight = max(track.even, _HEADROOM * cores) if fed else max(cores, _MARGIN * track.even)
+    own = 0
+    if reading and table.control.weights and table.slot == 1 and want < track.even:
+        # The thread that drives a GPU is slowed by any other on its physical core, whatever the weights.
+        own = min(
+            int(track.even), table.control.siblings * min(int(track.seat.cards), round(reading.flat_out))
+        )
+    return Grant(cores=cores, weight=weight, threads=threads, own=own)
+
+
+def _threads(table: Table, track: Track, cores: float) -> int:
+    return max(track.seat.booked, math.ceil(cores / table.slot - 0.25))

@@ -1,0 +1,104 @@
+"""A node's members as the CPU allocator sees them, and the even share of each."""
+
+import functools
+import hashlib
+import re
+from typing import NamedTuple
+
+from hostler.ledger.state import Job, MemberState, Node, State
+from hostler.proto.cpus import CpuControl
+from hostler.proto.job import JobState
+
+# Not the digits within a word, which tell resnet18 from resnet50.
+_NUMBER = re.compile(r"(?<![^\W_])(?<![.])[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?(?![^\W_])")
+
+
+class Seat(NamedTuple):
+    """`gpus` is a fraction for a tenant. `booked` counts the node's `cpus`, real or not."""
+
+    key: str
+    job: int
+    gpus: float
+    booked: int
+    auto: bool = True
+    kind: str = ""
+    model: str = ""
+    running: bool = True
+
+    @property
+    def cards(self) -> float:
+        """Curves are kept for one GPU."""
+        return max(1.0, self.gpus)
+
+
+class Table(NamedTuple):
+    """The members that have cores. Those that are suspended are `away`."""
+
+    cpus: int
+    gpus: int
+    control: CpuControl
+    seats: tuple[Seat, ...]
+    away: tuple[str, ...] = ()
+
+    @property
+    def slot(self) -> float:
+        """The real cores in one of the node's `cpus`."""
+        return min(1.0, self.control.real / self.cpus)
+
+    @property
+    def pool(self) -> float:
+        """The real cores that no job has asked for by number."""
+        return self.slot * max(0, self.cpus - sum([seat.booked for seat in self.seats if not seat.auto]))
+
+    @property
+    def in_whole_cores(self) -> bool:
+        return not self.control.weights and self.slot == 1
+
+
+def table_of(state: State, node: Node, control: CpuControl) -> Table:
+    members = node.members.values()
+    seats = tuple([_seat(state.jobs[member.job], member) for member in members if not member.parked])
+    away = tuple([member.key for member in members if member.parked])
+    return Table(node.info.cpus, len(node.info.gpus), control, seats, away)
+
+
+def even_shares(table: Table) -> dict[str, float]:
+    """In real cores: its GPUs' part of the node's, or of the pool if that is less; at least its booking."""
+    seats, pool = [seat for seat in table.seats if seat.auto], table.pool / table.slot
+    gpus = max(1.0, table.gpus - sum([seat.gpus for seat in table.seats if not seat.auto]))
+    for_one = min(table.cpus / max(1, table.gpus), pool / gpus)
+    more = {seat.key: max(0.0, for_one * seat.gpus - seat.booked) for seat in seats}
+    unbooked, wanted = max(0.0, pool - sum([seat.booked for seat in seats])), sum(more.values())
+    part = unbooked / wanted if wanted > unbooked else 1.0
+    shares = {seat.key: seat.booked + part * more[seat.key] for seat in seats}
+    if not table.control.weights:
+        shares = {key: int(share + 1e-6) for key, share in shares.items()}
+    return {key: table.slot * share for key, share in shares.items()}
+
+
+def kind_of(job: Job, role: int) -> str:
+    """Jobs are of one kind if one user runs one command in one directory, whatever numbers it is given."""
+    spec, shape = job.spec, job.spec.roles[role].shape
+    form = (bool(shape.gpu_memory_mib), len(job.queue.members) > 1)
+    return _kind(spec.user, spec.workdir, spec.roles[role].command, form)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(user: str, workdir: str | None, command: str | tuple[str, ...], form: tuple[bool, bool]) -> str:
+    text = _NUMBER.sub("0", command if isinstance(command, str) else " ".join(command))
+    return hashlib.sha256(ascii((user, workdir, text, form)).encode()).hexdigest()[:24]
+
+
+def _seat(job: Job, member: MemberState) -> Seat:
+    booking = member.booking
+    auto = job.spec.roles[booking.role].shape.cpus is None
+    return Seat(
+        member.key,
+        job.id,
+        member.gpu_share,
+        booking.cpus,
+        auto,
+        kind_of(job, booking.role) if auto else "",
+        member.gpus[0].label if member.gpus else "",
+        job.state is JobState.RUNNING and member.frozen_at is None,
+    )

@@ -1,0 +1,92 @@
+"""All that the allocator has seen of one member, and has granted it."""
+
+from hostler.placement.cpus.curve import Curve
+from hostler.placement.cpus.phases import Phases
+from hostler.placement.cpus.readings import Reading, Windows
+from hostler.placement.cpus.seats import Seat
+from hostler.placement.cpus.want import Want
+from hostler.proto.cpus import CpuUse, Grant, Learned
+from hostler.proto.job import Progress
+
+# Differences under this part of its even share do not count.
+_LEAST = 0.03
+# A GPU that is idle for longer than this is waiting for something.
+_BUSY_GPU = 0.75
+
+
+class Track:
+    """`even` is its even share, or for a member without a grant what is booked. Both are in real cores.
+
+    `spare` is what else the node could give it. `starved_for` and `short_for` count the latest readings in
+    which it lacked cores, and in which it lacked threads.
+    """
+
+    def __init__(self, seat: Seat, even: float, learned: Learned | None, now: float) -> None:
+        self.seat = seat
+        self.even = even
+        self.learned = learned
+        self.want = Want(max(even, learned.wants * seat.cards if learned else 0.0))
+        self.phases = Phases(Curve(learned.points if learned else ()))
+        self.reading: Reading | None = None
+        self.readings = 0
+        self.probes = 0
+        self.starved_for = 0
+        self.short_for = 0
+        self.grant: Grant | None = None
+        self.spare = 0.0
+        self.reason = ""
+        self.changed_at = now
+        self._windows = Windows()
+        self._seconds = 0.0
+        self._wanted_s = 0.0
+
+    @property
+    def cores(self) -> float:
+        return self.grant.cores if self.grant else self.even
+
+    @property
+    def is_steady(self) -> bool:
+        return self.readings > 2 and self.want.is_steady and not self.phases.puzzled
+
+    def pause(self) -> None:
+        self._windows.close(None, None)
+
+    def see(self, use: CpuUse | None, progress: Progress | None, most: float) -> bool:
+        """Whether there is a new reading."""
+        reading = self._windows.close(use, progress)
+        if reading is None:
+            return False
+        self.reading, self.readings, least = reading, self.readings + 1, _LEAST * self.even
+        starved = reading.is_starved(least)
+        self.starved_for = self.starved_for + 1 if starved else 0
+        self.short_for = self.short_for + 1 if not starved and _lacks_threads(reading) else 0
+        # The first reading has the start-up in it.
+        if self.readings > 1 and self.phases.see(reading, reading.used / self.seat.cards):
+            self.want.enough = float("inf")
+        self.want.see(reading, self.cores, most, least)
+        if self.readings > 2 and not self.phases.blind:
+            self._seconds += reading.span_s
+            self._wanted_s += reading.span_s * self.want.cores
+        return True
+
+    def curve(self) -> Curve:
+        """For what it is doing now."""
+        phases = self.phases
+        return Curve() if phases.puzzled or phases.blind else phases.curve(phases.now)
+
+    def lesson(self) -> Learned | None:
+        """For the next job of its kind."""
+        if not (self._seconds and self.seat.auto):
+            return None
+        curve = self.phases.curve(self.phases.main)
+        wants = min(self._wanted_s / self._seconds / self.seat.cards, curve.knee())
+        points = tuple([(cores, speed, samples) for cores, speed, samples in curve.points])
+        return Learned(kind=self.seat.kind, model=self.seat.model, wants=wants, points=points)
+
+
+def _lacks_threads(reading: Reading) -> bool:
+    """Its GPU waits for threads that never rest, or for one that loads and computes by turns."""
+    gpu = reading.gpu
+    if gpu is None or not 0.02 < gpu < _BUSY_GPU:
+        return False
+    return reading.flat_out >= 0.9 or (reading.used < 1 and reading.used + gpu >= 0.9)

@@ -1,0 +1,54 @@
+"""Keeps what the CPU allocator has learned, so that it outlasts this process."""
+
+import asyncio
+import hashlib
+import math
+
+import structlog
+
+from hostler.bus.connection import BusError
+from hostler.bus.store import Store
+from hostler.placement.cpus.memory import Memory
+from hostler.proto.codec import DecodeError
+from hostler.proto.cpus import Learned
+
+log = structlog.get_logger()
+
+_SAVE_EVERY_S = 2.0
+
+
+async def keep(store: Store[Learned], memory: Memory) -> None:
+    """Jobs start meanwhile. A curve that is not there yet is only learned again."""
+    loaded = False
+    while True:
+        try:
+            loaded = loaded or await load(store, memory)
+            await save(store, memory)
+        except BusError as error:
+            log.warning("curves not kept", error=str(error))
+        await asyncio.sleep(_SAVE_EVERY_S)
+
+
+async def load(store: Store[Learned], memory: Memory) -> bool:
+    for key in await store.keys():
+        try:
+            if learned := await store.get(key):
+                memory.restore(_checked(learned))
+        except DecodeError as error:
+            log.warning("curve passed over", key=key, error=str(error))
+    return True
+
+
+async def save(store: Store[Learned], memory: Memory) -> None:
+    for key, learned in list(memory.unsaved.items()):
+        model = hashlib.sha256(learned.model.encode()).hexdigest()[:8]
+        await store.put(f"{learned.kind}.{model}", learned)
+        if memory.unsaved.get(key) is learned:
+            del memory.unsaved[key]
+
+
+def _checked(learned: Learned) -> Learned:
+    numbers = [number for point in learned.points for number in point]
+    if not (0 <= learned.wants < math.inf and all(0 < number < math.inf for number in numbers)):
+        raise DecodeError("it holds a number that is not finite and positive")
+    return learned

@@ -1,0 +1,54 @@
+"""Puts jobs that are hungry for cores beside frugal ones, by what the CPU allocator has learned."""
+
+from collections.abc import Mapping, Sequence
+
+from hostler.ledger.books import Books
+from hostler.ledger.state import Job, State
+from hostler.placement.cpus.allocator import Allocator
+from hostler.placement.cpus.seats import kind_of
+from hostler.proto.messages import Report
+from hostler.proto.node import Gpu, NodeInfo
+
+
+class Hunger:
+    """Good for one pass. What is not known is taken to want its even share."""
+
+    def __init__(self, state: State, cpus: Allocator, reports: Mapping[str, Report]) -> None:
+        self._state = state
+        self._cpus = cpus
+        self._reports = reports
+
+    def kind(self, job: Job, role: int) -> str | None:
+        """None unless something is known of it."""
+        if job.spec.roles[role].shape.cpus is None and self._cpus.memory.knows(kind := kind_of(job, role)):
+            return kind
+        return None
+
+    def crowding(self, kind: str, gpus: Sequence[Gpu], info: NodeInfo, books: Books) -> int:
+        """By how many even shares the node's jobs would want more than it has, beyond what they do now.
+
+        It is less than nothing for a frugal job on a node whose jobs are starved.
+        """
+        learned, control = self._cpus.memory.recall(kind, gpus[0].label), self._reports[info.name].cpu_control
+        if learned is None or control is None:
+            return 0
+        slot = min(1.0, control.real / info.cpus)
+        even = slot * info.cpus / len(info.gpus)
+        excess = slot * books.gpuless_cpus
+        for gpu in info.gpus:
+            if (owner := books.owners.get(gpu.uuid)) is not None:
+                wants = self._wants(self._state.jobs[owner], gpu, info.name, slot)
+                excess += 0.0 if wants is None else wants - even
+        more = len(gpus) * (learned.wants - even)
+        return round(2 * (max(0.0, excess + more) - max(0.0, excess)) / even)
+
+    def _wants(self, job: Job, gpu: Gpu, node: str, slot: float) -> float | None:
+        """For each of its GPUs. It may only just have been started, or have room held for it."""
+        shape = job.queue.members[0]
+        if shape.cpus is not None:
+            return slot * shape.cpus / max(1, shape.gpus)
+        for member in attempt.members if (attempt := job.live_attempt) else ():
+            if member.booking.node == node and (track := self._cpus.track(member)) and track.is_steady:
+                return track.want.cores / track.seat.cards
+        learned = self._cpus.memory.recall(kind_of(job, 0), gpu.label)
+        return learned.wants if learned else None
