@@ -12,9 +12,9 @@ HOSTLER = [sys.executable, "-m", "hostler.cli"]
 
 
 @contextlib.contextmanager
-def cluster(root, nodes, gpus, settings):
+def cluster(root, nodes, gpus, settings, cpus=None):
     directory = root / "cluster"
-    machine = ["--emulate-gpus", str(gpus), "--cpus", str(2 * gpus), "--memory", "64GiB"]
+    machine = ["--emulate-gpus", str(gpus), "--cpus", str(cpus or 2 * gpus), "--memory", "64GiB"]
     agents = ["agent.gpus=none", "agent.name=n1", f"agent.checkpoint_root={root / 'checkpoints'}"]
     sets = [f"--set={each}" for each in (*settings, *agents)]
     command = [*HOSTLER, "up", "--dir", directory, "--port", "0", *machine, *sets]

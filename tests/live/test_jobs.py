@@ -34,8 +34,11 @@ def test_a_job_without_gpus_sees_none_and_no_secrets(cluster):
         assert secret not in output
 
 
-@pytest.mark.parametrize(("asked", "cores"), [({}, 1), ({"cpus": 3}, 3), ({"gpus": 2}, 31)])
-def test_thread_counts_match_the_cores(cluster, asked, cores):
+@pytest.mark.parametrize(
+    ("asked", "cores", "threads"),
+    [({}, 1, 1), ({"cpus": 3}, 3, 3), ({"gpus": 1, "cpus": 3}, 3, 3), ({"gpus": 1}, 15, 36)],
+)
+def test_thread_counts_match_the_cores_or_leave_room_to_grow(cluster, asked, cores, threads):
     job = cluster.run(PRINT_ENV, **asked)
     env = json.loads(cluster.output(job.id))
     names = [
@@ -45,7 +48,8 @@ def test_thread_counts_match_the_cores(cluster, asked, cores):
         "OPENBLAS_NUM_THREADS",
         "NUMEXPR_NUM_THREADS",
     ]
-    assert {env[name] for name in names} == {str(cores)}
+    assert {env[name] for name in names} == {str(threads)}
+    assert env.get("OMP_WAIT_POLICY") == ("PASSIVE" if threads > cores else None)
     member = job.attempts[0].members[0]
     assert member.cpus == cores
     assert env["CUDA_VISIBLE_DEVICES"] == ",".join(gpu.uuid for gpu in member.gpus)

@@ -1,4 +1,4 @@
-"""Small jobs for the tests of preemption."""
+"""Small jobs for the tests of preemption and of cores."""
 
 from tests.support.cluster import gate, python, until
 
@@ -60,3 +60,12 @@ class Visitor:
     def leave(self):
         self._path.touch()
         assert self._cluster.wait(self.id).state == "succeeded"
+
+
+def cpu_when(cluster, job_id, holds):
+    """What the CPU allocator says of the job's first member, once that holds."""
+
+    def cpu_of(job):
+        return job.attempts[-1].members[0].cpu if job.attempts else None
+
+    return cpu_of(cluster.job_when(job_id, lambda job: cpu_of(job) and holds(cpu_of(job))))

@@ -8,9 +8,11 @@ from hostler.ledger.apply import apply
 from hostler.ledger.state import State
 from hostler.ledger.validate import validate
 from hostler.placement.allocate import allocate
+from hostler.placement.cpus.allocator import Allocator
 from hostler.proto import events as e
 from hostler.proto.codec import decode_record, encode
 from hostler.proto.config import Config, RankerConfig
+from hostler.proto.cpus import CpuControl
 from hostler.proto.job import Answer, Exit, Progress
 from hostler.proto.messages import GpuUse, MemberReport, Report
 from hostler.proto.node import Gpu, NodeInfo
@@ -49,6 +51,7 @@ class World:
         self.polling = set()
         self.uses = {}
         self.broker_runs = True
+        self.cpus = Allocator(self.state, "adaptive")
         self.write(e.Takeover(1), *map(e.NodeJoined, nodes))
 
     def configure(self, **settings):
@@ -80,6 +83,7 @@ class World:
         reports = {
             name: Report(
                 node=n.info,
+                cpu_control=CpuControl(n.info.cpus, weights=True),
                 gpus={gpu.uuid: self.uses.get(gpu.uuid, GpuUse(used_mib=0)) for gpu in n.info.gpus},
                 members={
                     key: MemberReport(progress=self.progress.get(m.job), polls=m.job in self.polling)
@@ -89,7 +93,7 @@ class World:
             for name, n in self.state.nodes.items()
         }
         offers = offer(self.state, reports, self.config.broker.reserve) if self.broker_runs else None
-        return allocate(self.state, reports, self.ranking(), offers, self.config, self.now)
+        return allocate(self.state, reports, self.ranking(), offers, self.config, self.now, cpus=self.cpus)
 
     def decide(self):
         """Makes a pass, and returns its decisions. Starts and resumptions take no time."""

@@ -11,7 +11,7 @@ from hostler.agent.directory import MemberDir
 from hostler.proto.job import MakeWay
 from tests.support.cluster import FOREVER, HOSTLER, Cluster, python, until
 from tests.support.containment import Containment
-from tests.support.programs import QUICK
+from tests.support.programs import QUICK, cpu_when
 
 
 @pytest.fixture(scope="module", params=["cgroup1", "cgroup2"])
@@ -38,7 +38,9 @@ class TestCgroups(Containment):
         job = contained.run(["cat", "/proc/self/cgroup"])
         group = cgroup_of(contained, job)
         assert f"/hostler-{job.id}.1.0-" in contained.output(job.id)
-        assert not any(Path(group[name]).exists() for name in ("main", "memory", "cpuset") if group[name])
+        assert not any(
+            Path(group[name]).exists() for name in ("main", "memory", "cpuset", "cpu") if group[name]
+        )
 
     def test_the_kernel_holds_it_to_its_cores_and_its_ram(self, contained):
         widen = "import os; os.sched_setaffinity(0, range(os.cpu_count())); print(*os.sched_getaffinity(0))"
@@ -48,6 +50,18 @@ class TestCgroups(Containment):
         assert job.last_lines == [str(job.attempts[0].members[0].cores[0])]
         job = contained.run(python("x = b'x' * (80 << 20); print('got it')"), memory="64MiB")
         assert (job.reason.split(":")[0], job.last_lines) == ("out of memory", [])
+
+    def test_a_starved_job_is_seen_to_be_and_gets_the_weight_of_what_is_spare(self, contained):
+        busy = f"for _ in $(seq {2 * os.cpu_count() + 2}); do (while :; do :; done) & done; wait"
+        job = contained.running(contained.submit(busy, gpu_memory="1GiB", preempt="never"))
+        if not (group := cgroup_of(contained, job))["cpu"]:
+            contained.drain()
+            pytest.skip("this hierarchy lacks the cpu controller")
+        name, one = ("cpu.weight", 100) if group["version"] == 2 else ("cpu.shares", 1024)
+        cpu = cpu_when(contained, job.id, lambda cpu: cpu.cores > 2 * cpu.even_share)
+        assert cpu.waiting > cpu.used > 0
+        until(lambda: int(Path(group["cpu"], name).read_text()) >= one * cpu.cores)
+        contained.drain()
 
     def test_its_limit_has_room_for_its_gpu_memory_only_while_it_is_suspended(self, contained):
         """Placement books none for an emulated card, so the order is given here, as the agent would."""
@@ -61,6 +75,20 @@ class TestCgroups(Containment):
             directory.write(MakeWay(number=1, how="suspend", image_mib=100, resume=resume))
             until(lambda mib=limit_mib: int(limit.read_text()) >> 20 == mib)
         contained.drain()
+
+
+def test_a_part_of_a_core_is_a_quota_under_even(start):
+    if os.geteuid() != 0 or not ((parent := cgroups.find("auto").parent) and parent.cpu):
+        pytest.skip("needs root and cgroups' cpu controller")
+    gpus = 4 * len(os.sched_getaffinity(0))
+    cluster = start("--emulate-gpus", str(min(64, gpus)), "--set", "placement.cpu_policy=even")
+    job = cluster.submit("while :; do :; done", gpus=1)
+    first = cpu_when(cluster, job, lambda cpu: cpu.used is not None)
+    if first.even_share >= 1:
+        pytest.skip("this machine has a core for each GPU that can be emulated")
+    cpu = cpu_when(cluster, job, lambda cpu: cpu.curve)
+    assert 0 < cpu.used < 1.2 * cpu.even_share
+    assert cpu.waiting > 0
 
 
 def test_jobs_stay_inside_a_v2_group_that_was_delegated_to_the_cluster(start, tmp_path):

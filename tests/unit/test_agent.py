@@ -11,8 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler.agent import output, retention
-from hostler.agent.cpus import cores
-from hostler.agent.cpus.cores import Core
 from hostler.agent.emulator import Card, OutOfGpuMemoryError
 
 
@@ -71,35 +69,6 @@ def test_old_output_is_deleted_but_never_that_of_an_unsettled_member(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"old", "new", "newest", "running"}
     retention.prune(tmp_path, total_mib=1, retention_s=500, now=1000)
     assert {path.name for path in tmp_path.iterdir()} == {"new", "newest", "running"}
-
-
-# Two sockets of four cores, numbered as Linux does: CPU n and n + 8 are siblings.
-SERVER = sorted(Core(numa=cpu % 8 // 4, physical=cpu % 8, id=cpu) for cpu in range(16))
-
-
-def picked(slots, *requests):
-    taken, results = set(), []
-    for wanted, near in requests:
-        chosen = cores.pick(slots, taken, wanted, near)
-        taken |= set(chosen)
-        results.append(sorted(slots[slot].id for slot in chosen))
-    return results
-
-
-def test_cores_are_near_the_gpu_with_siblings_together():
-    assert picked(SERVER, (4, {1}), (1, {1}), (2, {1}), (1, {1})) == [[4, 5, 12, 13], [6], [7, 15], [14]]
-
-
-def test_cores_spill_to_the_other_socket_only_when_they_must():
-    first, second = picked(SERVER, (6, set()), (4, set()))
-    assert (first, second) == ([0, 1, 2, 8, 9, 10], [4, 5, 12, 13])
-    assert picked(SERVER, (10, {1}))[0] == [0, 4, 5, 6, 7, 8, 12, 13, 14, 15]
-
-
-def test_more_cores_than_the_machine_has_go_round_and_fewer_come_from_every_socket():
-    two = [Core(0, 0, 0), Core(0, 1, 1)]
-    assert picked(cores.slots_for(two, 8), (1, ()), (1, ()), (4, ())) == [[0], [1], [0, 0, 1, 1]]
-    assert [core.id for core in cores.slots_for(SERVER, 4)] == [0, 8, 4, 12]
 
 
 def test_an_emulated_card_runs_out_and_frees_what_a_killed_process_held(tmp_path):

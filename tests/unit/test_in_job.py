@@ -39,6 +39,17 @@ def test_it_is_harmless_with_nobody_there(tmp_path, env):
     assert env or not done.stderr
 
 
+@pytest.mark.parametrize(
+    ("written", "at_start", "answer"), [("12\n", "6", 12), (None, "6", 6), ("", "6", 6), (None, "many", None)]
+)
+def test_cpus_is_the_newest_figure_that_there_is(monkeypatch, tmp_path, written, at_start, answer):
+    monkeypatch.setenv("HOSTLER_CPUS", at_start)
+    monkeypatch.setenv("HOSTLER_CPUS_FILE", str(tmp_path / "cpus"))
+    if written is not None:
+        (tmp_path / "cpus").write_text(written)
+    assert job.cpus() == (answer or len(os.sched_getaffinity(0)))
+
+
 class Shim:
     def __init__(self):
         self.selector, self.reports, self.ranks = selectors.DefaultSelector(), [], []

@@ -36,15 +36,19 @@ async def load(store: Store[Learned], memory: Memory) -> bool:
                 memory.restore(_checked(learned))
         except DecodeError as error:
             log.warning("curve passed over", key=key, error=str(error))
+    log.info("curves loaded")
     return True
 
 
 async def save(store: Store[Learned], memory: Memory) -> None:
-    for key, learned in list(memory.unsaved.items()):
+    unsaved = list(memory.unsaved.items())
+    for key, learned in unsaved:
         model = hashlib.sha256(learned.model.encode()).hexdigest()[:8]
         await store.put(f"{learned.kind}.{model}", learned)
         if memory.unsaved.get(key) is learned:
             del memory.unsaved[key]
+    if unsaved:
+        log.info("curves kept", kinds=len(unsaved))
 
 
 def _checked(learned: Learned) -> Learned:

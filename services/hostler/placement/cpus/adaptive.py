@@ -15,6 +15,8 @@ from hostler.placement.cpus.track import Track
 
 # A split is changed only if the curves promise the members concerned this much more between them.
 _WORTH_A_MOVE = 1.03
+# It then stays for so many readings, and twice as long after each further change among the same rivals.
+_FIRST_REST, _LONGEST_REST = 4, 150
 # A probe tries one of these multiples of the even share.
 _PROBED = (1, 2, 4, 1.5, 3, 6)
 PROBE_READINGS = 3
@@ -29,14 +31,19 @@ class Probe(NamedTuple):
 
 
 class Split:
-    """`rivals` want more than there is. `by_curves` is whether they get other than equal parts."""
+    """`rivals` want more than there is."""
 
     def __init__(self) -> None:
         self.probe: Probe | None = None
         self.rivals: tuple[str, ...] = ()
-        self.by_curves = False
+        self._moves = 0
+        self._rests_until = 0
         self._leanings: dict[str, float] = {}
         self._contest: object = None
+
+    @property
+    def by_curves(self) -> bool:
+        return bool(self._moves)
 
     def shares(self, table: Table, tracks: Mapping[str, Track]) -> dict[str, float]:
         bids = {key: _bid(table, track) for key, track in tracks.items()}
@@ -50,8 +57,8 @@ class Split:
         self.rivals = tuple(hungry) if contested else ()
         contest = [(key, id(tracks[key].phases.now)) for key in hungry]
         if contest != self._contest or not contested:
-            self._contest, self.probe = contest, None
-            self._share_equally(tracks)
+            self._contest, self.probe, self._moves, self._rests_until = contest, None, 0, 0
+            self._leanings = {key: track.even for key, track in tracks.items()}
         if contested:
             self._probe_or_weigh(hungry, tracks, cores)
         if probe := self.probe:
@@ -60,22 +67,22 @@ class Split:
         shares |= divide.fill(hungry, self._leanings, cores)
         return divide.in_whole_cores(shares, round(table.pool)) if table.in_whole_cores else shares
 
-    def _share_equally(self, tracks: Mapping[str, Track]) -> None:
-        self._leanings, self.by_curves = {key: track.even for key, track in tracks.items()}, False
-
     def _probe_or_weigh(self, bids: Mapping[str, Bid], tracks: Mapping[str, Track], cores: float) -> None:
         if self.probe and tracks[self.probe.key].readings < self.probe.until:
             return
         self.probe = _next_probe(bids, tracks, cores)
         if self.probe:
-            track = tracks[self.probe.key]
-            track.probes += 1
+            tracks[self.probe.key].probes += 1
+            return
+        readings = max([tracks[key].readings for key in bids])
+        if readings < self._rests_until or any(tracks[key].phases.puzzled for key in bids):
             return
         worths = {key: _worth(tracks[key]) for key in bids}
         present, best = divide.fill(bids, self._leanings, cores), divide.best(bids, worths, cores)
         if _total(best, worths) > _WORTH_A_MOVE * _total(present, worths):
             self._leanings = {key: max(1e-6, best[key] - bid.floor) for key, bid in bids.items()}
-            self.by_curves = True
+            self._moves += 1
+            self._rests_until = readings + min(_LONGEST_REST, _FIRST_REST * 2 ** (self._moves - 1))
 
 
 def _bid(table: Table, track: Track) -> Bid:

@@ -1,23 +1,27 @@
 """A member's curves: one for each thing that it does by turns, such as training and validating."""
 
+import math
 from dataclasses import dataclass, field
 
 from hostler.placement.cpus.curve import Curve
 from hostler.placement.cpus.readings import Reading
 
 _MOST_PHASES = 3
+_BLIND_AFTER = 3
+# Use of cores that differs by this factor is that of another phase.
+_OTHER_USE = 1.6
 # Under this, the GPU is not in use yet, or the job is not computing at all.
 _LEAST_GPU, _LEAST_CORES = 0.02, 0.01
 
 
 @dataclass
 class Phase:
-    """`probed` are the cores that it was tried with."""
+    """`probed` are the multiples of its even share that it was tried with."""
 
     by_progress: Curve = field(default_factory=Curve)
     by_gpu: Curve = field(default_factory=Curve)
     seconds: float = 0.0
-    readings: int = 0
+    content_with: float = math.inf
     probed: set[float] = field(default_factory=set)
 
     @property
@@ -30,46 +34,58 @@ class Phase:
         pairs = ((self.by_progress, reading.progress_per_s), (self.by_gpu, gpu))
         return [(curve, speed) for curve, speed in pairs if speed]
 
-    def admits(self, reading: Reading, cores: float) -> bool:
+    def admits(self, reading: Reading, cores: float, starved: bool) -> bool:
+        """Not if it uses far more than it was content with, or is content with far less than it used."""
+        most = max([curve.points[-1].cores for curve in (self.by_progress, self.by_gpu) if curve], default=0)
+        if cores > _OTHER_USE * self.content_with + _LEAST_CORES or (
+            not starved and _OTHER_USE * cores < most
+        ):
+            return False
         return not any(curve.contradicts(cores, speed) for curve, speed in self.speeds(reading))
 
 
 class Phases:
     """`remembered` is the curve of its kind, which goes for the phase that it spends most time in.
 
-    It is `puzzled` while the last reading fits no phase, and `blind` while that showed no speed at all.
+    It is `puzzled` while the last reading fits no phase.
     """
 
     def __init__(self, remembered: Curve) -> None:
         self.remembered = remembered
         self.now = Phase()
         self.puzzled = False
-        self.blind = False
         self._all = [self.now]
+        self._speedless = 0
 
     @property
     def main(self) -> Phase:
         return max(self._all, key=lambda phase: phase.seconds)
 
+    @property
+    def blind(self) -> bool:
+        """Whether it shows no speed, by progress or by its GPU."""
+        return self._speedless >= _BLIND_AFTER or (self._speedless > 0 and not self.now.seconds)
+
     def curve(self, phase: Phase) -> Curve:
         return phase.curve.over(self.remembered) if phase is self.main else phase.curve
 
-    def see(self, reading: Reading, cores: float) -> bool:
+    def see(self, reading: Reading, cores: float, starved: bool) -> bool:
         """Whether it has gone into another phase. That takes two odd readings: one may hold the change."""
-        was = self.now
-        self.blind = cores < _LEAST_CORES or not was.speeds(reading)
-        odd = not self.blind and not was.admits(reading, cores)
+        speedless = cores < _LEAST_CORES or not self.now.speeds(reading)
+        self._speedless = self._speedless + 1 if speedless else 0
+        odd = not speedless and not self.now.admits(reading, cores, starved)
         self.puzzled = odd and not self.puzzled
-        if self.blind or self.puzzled:
+        if speedless or self.puzzled:
             return False
         if odd:
             self.now = (
-                next((phase for phase in self._all if phase.admits(reading, cores)), None) or self._new()
+                next((each for each in self._all if each.admits(reading, cores, starved)), None)
+                or self._new()
             )
         for curve, speed in self.now.speeds(reading):
             curve.add(cores, speed)
         self.now.seconds += reading.span_s
-        self.now.readings += 1
+        self.now.content_with = self.now.content_with if starved else cores
         return odd
 
     def _new(self) -> Phase:

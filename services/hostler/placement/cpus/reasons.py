@@ -34,7 +34,9 @@ def adaptive(key: str, tracks: Mapping[str, Track], split: Split) -> str:
     if track.cores < track.even:
         return f"it uses {cores(want)}, so the rest of its even share is lent until it needs that"
     if track.cores >= want:
-        return f"it can use {cores(want)}, and the node has those to spare"
+        return f"it can use {cores(want)}, and " + (
+            "gets them" if split.rivals else "the node has those to spare"
+        )
     need = f"it could use up to {cores(want)}"
     others = [tracks[each] for each in split.rivals if each != key]
     if not others:

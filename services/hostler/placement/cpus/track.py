@@ -61,7 +61,7 @@ class Track:
         self.starved_for = self.starved_for + 1 if starved else 0
         self.short_for = self.short_for + 1 if not starved and _lacks_threads(reading) else 0
         # The first reading has the start-up in it.
-        if self.readings > 1 and self.phases.see(reading, reading.used / self.seat.cards):
+        if self.readings > 1 and self.phases.see(reading, reading.used / self.seat.cards, starved):
             self.want.enough = float("inf")
         self.want.see(reading, self.cores, most, least)
         if self.readings > 2 and not self.phases.blind:
@@ -71,8 +71,7 @@ class Track:
 
     def curve(self) -> Curve:
         """For what it is doing now."""
-        phases = self.phases
-        return Curve() if phases.puzzled or phases.blind else phases.curve(phases.now)
+        return Curve() if self.phases.blind else self.phases.curve(self.phases.now)
 
     def lesson(self) -> Learned | None:
         """For the next job of its kind."""
