@@ -1,36 +1,22 @@
-"""The figures of docs/simulator.md, from the public traces: `make bench-traces`.
+"""The figures of docs/simulator.md, from the public traces: `make bench-traces`."""
 
-It exits with 1 if a target is missed.
-"""
-
-import argparse
 import csv
 import functools
 import os
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
 from statistics import geometric_mean
 
 import packing
 import replay
+from targets import LOADED, Targets, row
 
 from hostler.loadgen.simulator import results, study
 from hostler.loadgen.simulator.setup import Setup
 from hostler.loadgen.traces.model import Machine
 from hostler.loadgen.traces.read import read_trace
 
-# Nodes of 8 GPUs, and the mean completion times that a separate simulator gives under fifo and tiresias.
-LOADED = {
-    "itp-01": (8, 144_201, 41_186),
-    "itp-03": (21, 249_300, 82_678),
-    "itp-06": (13, 258_398, 58_500),
-    "philly-0e4a51": (6, 1_467_250, 366_903),
-    "philly-6c71a0": (6, 1_535_361, 65_820),
-    "philly-b436b2": (9, 1_409_920, 29_585),
-}
 POLICIES = ("fifo", "tiresias", "elas", "elas-plus", "oracle")
 # With the least gain over tiresias that is aimed for.
 VARIANTS = {
@@ -69,24 +55,16 @@ def gain(baselines, runs, figure="mean_jct_s"):
     return geometric_mean(theirs[figure] / ours[figure] for theirs, ours in zip(baselines, runs, strict=True))
 
 
-def row(name, cells):
-    print(f"  {name:46}", *(f"{cell:>11}" for cell in cells), flush=True)
+class Bench(Targets):
+    parts = ("venus", "loaded", "variants", "thorough", "scaling", "packing", "live")
 
-
-class Bench:
     def __init__(self, directory, seed):
-        self.directory, self.seed, self.missed = directory, ("--seed", seed), 0
+        super().__init__(directory, seed)
         # One at a time, since they are timed.
         self.loaded_set = functools.cache(lambda policy: [self.on(name, policy) for name in LOADED])
 
     def on(self, name, policy, *flags):
-        return simulate(self.directory / f"{name}.csv", LOADED[name][0], policy, *self.seed, *flags)
-
-    def target(self, what, value, least=None, most=None, shown=".2f"):
-        met = value >= least if most is None else value <= most
-        aim = f"at least {least:{shown}}" if most is None else f"at most {most:{shown}}"
-        print(f"  {'met   ' if met else 'MISSED'} {what}: {value:{shown}} ({aim})", flush=True)
-        self.missed += not met
+        return simulate(self.directory / f"{name}.csv", LOADED[name][0], policy, "--seed", self.seed, *flags)
 
     def venus(self):
         """Simulated: each virtual cluster of Venus at its real size."""
@@ -96,7 +74,9 @@ class Bench:
 
         def on_each(policy):
             return side_by_side(
-                lambda c: simulate(trace, c["nodes"], policy, "--where", f"vc={c['vc']}", *self.seed),
+                lambda c: simulate(
+                    trace, c["nodes"], policy, "--where", f"vc={c['vc']}", "--seed", self.seed
+                ),
                 clusters,
             )
 
@@ -144,7 +124,7 @@ class Bench:
 
     def thorough(self):
         """Simulated: with a pass every minute and no rank kept, which is closer to a live cluster."""
-        cases = [(self.directory, name, policy, self.seed[1]) for policy in THOROUGH for name in LOADED]
+        cases = [(self.directory, name, policy, self.seed) for policy in THOROUGH for name in LOADED]
         with ProcessPoolExecutor() as pool:
             runs = list(pool.map(thoroughly, *zip(*cases, strict=True)))
         tiresias, ours = runs[: len(LOADED)], runs[len(LOADED) :]
@@ -160,7 +140,7 @@ class Bench:
 
         def took_s(jobs, policy):
             began = time.process_time()
-            study.simulate(jobs, cluster, policy, Setup(seed=self.seed[1]))
+            study.simulate(jobs, cluster, policy, Setup(seed=self.seed))
             return time.process_time() - began
 
         row("", ("once", "ten times"))
@@ -196,21 +176,5 @@ class Bench:
             self.target(f"{policy}, apart", abs(times_s[0] / times_s[1] - 1), most=0.1, shown=".1%")
 
 
-def main():
-    parts = ["venus", "loaded", "variants", "thorough", "scaling", "packing", "live"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--traces", type=Path, default=Path(__file__).parents[2] / "shared/traces")
-    parser.add_argument("--seed", type=int, default=1)
-    options = parser.parse_args()
-    if not options.traces.is_dir():
-        parser.error(f"{options.traces} is not a folder; docs/simulator.md says where the traces come from")
-    bench = Bench(options.traces, options.seed)
-    for part in (getattr(bench, name) for name in options.only):
-        print(f"\n{part.__doc__}", flush=True)
-        part()
-    sys.exit(bool(bench.missed))
-
-
 if __name__ == "__main__":
-    main()
+    Bench.main(__doc__)
