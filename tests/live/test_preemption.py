@@ -96,16 +96,16 @@ def test_a_suspended_job_outlives_every_part_of_hostler(one, tmp_path):
 def test_it_resumes_on_other_cores_if_its_own_were_taken(start, tmp_path):
     if len(psutil.Process().cpu_affinity()) < 2:
         pytest.skip("needs two cores")
-    cluster = start("--emulate-gpus", "1", "--cpus", "2", *QUICK)
-    first = Visitor(cluster, tmp_path / "first", gpus=0)
+    cluster = start("--emulate-gpus", "3", "--cpus", "2", *QUICK)
+    first = Visitor(cluster, tmp_path / "first", cpus=1)
     cluster.running(first.id)
     counter = Counter(tmp_path / "long")
     long = cluster.submit(counter.command, gpus=1, cpus=1)
     pid, (own,) = counter.pid, cluster.running(long).attempts[0].members[0].cores
-    # A visitor takes its GPU and its core. A CPU job has that core by the time that the other is free.
+    # A visitor takes its core. Another job has that core by the time that the other is free.
     second = Visitor(cluster, tmp_path / "second", cpus=1)
     cluster.running(second.id)
-    squatter = cluster.submit(FOREVER, preempt="never")
+    squatter = cluster.submit(FOREVER, gpus=1, cpus=1, preempt="never")
     cluster.waiting(squatter), second.leave()
     assert cluster.running(squatter).attempts[0].members[0].cores == [own]
     first.leave(), counter.goes_on()

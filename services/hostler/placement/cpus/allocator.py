@@ -41,10 +41,13 @@ class Allocator:
         return self.nodes[name].grants
 
     def track(self, member: MemberState) -> Track | None:
+        """There is none of a member that ended before it was measured."""
         node = self.nodes.get(member.booking.node)
-        return (node.tracks.get(member.key) if node else None) or self._ended.get(member.key)
+        track = (node.tracks.get(member.key) if node else None) or self._ended.get(member.key)
+        return track if track and (track.reading or not member.exit) else None
 
     def _keep(self, track: Track) -> None:
-        self._ended[track.seat.key] = track
+        if track.reading:
+            self._ended[track.seat.key] = track
         if len(self._ended) > _MOST_ENDED:
             del self._ended[next(iter(self._ended))]
