@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from local import cluster
 
-GPUS, FINDS_WITHIN_S, SETTLE_S, MEASURE_S = 4, 30, 90, 40
-STEPS = 1_000_000
+GPUS, FINDS_WITHIN_S, SETTLE_S, MEASURE_S = 4, 30, 90, 30
+STEPS, _START_S = 1_000_000, 10
 _LOADER = [sys.executable, "-m", "hostler.loadgen.loader", "--steps", str(STEPS)]
 _CORES = len(os.sched_getaffinity(0))
 # It could use all of the machine's cores, and so could the burner, for nothing.
@@ -27,6 +27,7 @@ class Result(NamedTuple):
 
 
 def run(commands, policy, settle_s):
+    settle_s = settle_s if policy == "adaptive" else _START_S
     with (
         tempfile.TemporaryDirectory() as root,
         cluster(Path(root), 1, GPUS, [f"placement.cpu_policy={policy}"], max(_CORES, 2 * GPUS)) as client,

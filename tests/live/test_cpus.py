@@ -65,16 +65,6 @@ def test_a_hungry_job_gets_idle_cores_gives_them_back_and_is_remembered_across_r
     assert "earlier" not in (cpu_when(cluster, other, lambda cpu: True).curve_source or "")
 
 
-def test_a_job_with_too_few_workers_is_told_so(start):
-    cluster = start(*NODE)
-    job = cluster.submit([*LOADER, "--workers", "1", "--load-ms", "100", "--gpu-ms", "10"], gpus=1)
-    cpu = cpu_when(cluster, job, lambda cpu: cpu.advice or cpu.waiting)
-    cpu = cpu_when(cluster, job, lambda cpu: cpu.advice or cpu.waiting > 0.15 * cpu.used)
-    if not cpu.advice:
-        pytest.skip("other programs keep this machine's cores busy, so it does lack cores")
-    assert "too few loader workers" in cpu.advice
-
-
 def test_the_job_can_ask_how_many_threads_are_worth_having(start, tmp_path):
     cluster = start(*NODE)
     code = "import time\nfrom hostler import job\nfor n in (2, 1, 2):\n"

@@ -4,6 +4,7 @@ format-1.tar.gz was written on NATS 2.9. format-1.json is what the API said of i
 less the sentences. Job 7 ended while the cluster was down, and job 9 was waiting behind it.
 
 format-1-preemption.msgpack is the records of a ledger with gangs, holds and each way of making way.
+curve-1.msgpack is one value of the stream HOSTLER_CURVES.
 """
 
 import json
@@ -14,7 +15,8 @@ import msgpack
 from hostler.ledger.apply import apply
 from hostler.ledger.state import State
 from hostler.ledger.validate import validate
-from hostler.proto.codec import decode_record
+from hostler.proto.codec import decode, decode_record
+from hostler.proto.cpus import Learned
 from tests.support.cluster import REPO, Cluster
 
 STORED = REPO / "tests/stored"
@@ -53,6 +55,12 @@ def test_format_1(tmp_path):
         assert {node.name: node.state for node in cluster.client.nodes()} == {"a": "ready", "b": "silent"}
     finally:
         cluster.close()
+
+
+def test_a_learned_curve():
+    assert decode((STORED / "curve-1.msgpack").read_bytes(), Learned) == Learned(
+        kind="0123456789abcdef01234567", model="Tesla T4", wants=9.5, points=((3, 0.25, 6), (9.5, 0.75, 30))
+    )
 
 
 def test_format_1_with_preemption():

@@ -249,6 +249,14 @@ def test_too_few_loader_workers_are_pointed_out(use, cause):
     assert explain(steady(6, **use), "adaptive").advice is None
 
 
+def test_a_lender_goes_before_the_borrower_but_only_up_to_its_even_share():
+    rig = Rig([HUNGRY, HUNGRY, *[FRUGAL] * 6])
+    rig.run(60)
+    borrower, _, lender, *_ = rig.node.grants.values()
+    assert lender.weight / lender.cores > 10 * borrower.weight / borrower.cores
+    assert (lender.most, borrower.most) == (pytest.approx(3), None)
+
+
 def test_a_job_is_offered_threads_to_grow_into():
     assert [steady(*case, 0.5).grant.threads for case in ((1, 0), (30, 1), (30, 12), (30, 20))] == [
         16,

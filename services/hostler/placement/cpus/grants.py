@@ -8,6 +8,8 @@ from hostler.proto.cpus import Grant
 
 # A member that gets all it wants weighs this much more, so that it still does when its need varies.
 _HEADROOM = 1.5
+# One that lends goes first by this much, so that its bursts wait for no borrower.
+_LENDERS_LEAD = 10
 # What the others use is known only roughly, so one that is held to its even share weighs a little more.
 _MARGIN = 1.1
 # A job has threads for this many times the cores that it counts on. Without them it could not show a need.
@@ -39,15 +41,16 @@ def adaptive(table: Table, track: Track, cores: float) -> Grant:
     threads = _threads(table, track, min(table.pool, room))
     if table.in_whole_cores:
         return Grant(cores=cores, weight=cores, threads=threads, own=round(cores))
-    fed = reading is not None and cores >= want
-    weight = max(track.even, _HEADROOM * cores) if fed else max(cores, _MARGIN * track.even)
-    own = 0
-    if reading and table.control.weights and table.slot == 1 and want < track.even:
-        # The thread that drives a GPU is slowed by any other on its physical core, whatever the weights.
-        own = min(
-            int(track.even), table.control.siblings * min(int(track.seat.cards), round(reading.flat_out))
-        )
-    return Grant(cores=cores, weight=weight, threads=threads, own=own)
+    if reading is None or cores < want or (track.starved_for and want >= track.even):
+        return Grant(cores=cores, weight=max(cores, _MARGIN * track.even), threads=threads)
+    if want >= track.even:
+        return Grant(cores=cores, weight=_HEADROOM * cores, threads=threads)
+    # The thread that drives a GPU is slowed by any other on its physical core, whatever the weights.
+    drivers = min(int(track.seat.cards), round(reading.flat_out)) if table.slot == 1 else 0
+    own = min(int(track.even), table.control.siblings * drivers)
+    # Should it turn hungry, its lead takes nothing from others' even shares.
+    most = track.even + track.spare
+    return Grant(cores=cores, weight=_LENDERS_LEAD * track.even, threads=threads, own=own, most=most)
 
 
 def _threads(table: Table, track: Track, cores: float) -> int:
