@@ -102,7 +102,7 @@ def test_a_job_on_the_edge_is_moved_ever_more_seldom():
     want, moves = Want(3), []
     for number in range(1000):
         was = want.cores
-        want.see(Reading(4, *((0.9, 2) if was < 1.5 else (0.9, 0))), was, 24, 0.09)
+        want.see(Reading(4, *((0.9, 2) if was < 1.5 else (0.9, 0))), was < 1.5, was, 24, 0.09)
         moves += [number] * (want.cores != was)
     assert len([number for number in moves if number > 400]) in range(2, 9)
 
@@ -255,6 +255,15 @@ def test_a_lender_goes_before_the_borrower_but_only_up_to_its_even_share():
     borrower, _, lender, *_ = rig.node.grants.values()
     assert lender.weight / lender.cores > 10 * borrower.weight / borrower.cores
     assert (lender.most, borrower.most) == (pytest.approx(3), None)
+
+
+def test_one_that_waits_but_uses_little_goes_first_and_gets_no_more():
+    track = steady(60, used=0.5, gpu=0.8, waiting=12)
+    assert (track.grant.cores, track.grant.weight) == (8, 80)
+
+
+def test_the_physical_core_that_a_lender_keeps_is_not_promised_to_a_borrower():
+    assert steady(30, 1, 0.9, flat_out=1, siblings=2).grant.cores == 2
 
 
 def test_a_job_is_offered_threads_to_grow_into():

@@ -207,3 +207,10 @@ def test_processes_that_have_come_and_gone_between_two_looks_count(program):
         "        sum(range(100_000)), os._exit(0)\n    os.wait()"
     )
     assert measured(top, 0.3).used_s <= top.cpu_times().children_user + top.cpu_times().children_system + 0.05
+
+
+def test_an_idle_job_stays_off_the_cores_that_another_asked_for():
+    near, idle = frozenset([0]), Grant(cores=0, weight=10, threads=1)
+    slots = [Core(number // 4, number, number) for number in range(8)]
+    places = lay_out(slots, [Claim("fixed", 4, near, None), Claim("idle", 1, near, idle)])
+    assert (places["fixed"].cores, places["idle"].cores) == ((0, 1, 2, 3), (4, 5, 6, 7))

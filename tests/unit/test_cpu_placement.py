@@ -21,6 +21,7 @@ def kind(world, **fields):
         ({"command": "python train.py --net resnet18 --lr=1e-4 --seed 22 --decay -0.5"}, True),
         ({"name": "run-7", "gpus": 2, "time_limit": "1h"}, True),
         ({"command": "python train.py --net resnet50 --lr=0.1 --seed 1 --decay 0"}, False),
+        ({"command": "python train.py --net resnet18 --lr=.2 --seed 2E-3 --decay 0"}, True),
         ({"workdir": "/elsewhere"}, False),
         ({"user": "bob"}, False),
         ({"nodes": 2}, False),
@@ -31,6 +32,12 @@ def test_a_kind_is_one_users_command_whatever_its_numbers(other, same):
     world = World(node("a", gpus=2), node("b", gpus=2))
     first = {"command": "python train.py --net resnet18 --lr=0.1 --seed 1 --decay 0"}
     assert (kind(world, **first) == kind(world, **first | other)) == same
+
+
+@pytest.mark.parametrize("name", ["resnet{}", "resnet-{}", "resnet_{}", "v1.{}"])
+def test_a_number_within_a_name_makes_another_kind(name):
+    world = World(node("a", gpus=2))
+    assert kind(world, command=name.format(18)) != kind(world, command=name.format(50))
 
 
 def knowing(world, **wants):

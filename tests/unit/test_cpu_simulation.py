@@ -57,6 +57,7 @@ def test_bad_curves_are_refused_by_line(tmp_path, content, says):
 
 def test_a_mix_is_shares_by_kind():
     assert curves.read_mix("image=1, language = 3%", [VISION, TEXT]) == {"image": 0.25, "language": 0.75}
+    assert curves.read_mix("image=0,language=5", [VISION, TEXT]) == {"image": 0, "language": 1}
     assert set(curves.draw([VISION, TEXT], {"image": 1}, 50, 1)) == {VISION}
     for text, says in (("imgae=1", "image"), ("image", "must be a number"), ("image=1,image=2", "twice")):
         with pytest.raises(UserError, match=says):

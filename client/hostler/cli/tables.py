@@ -195,7 +195,8 @@ def _cpu_facts(shown: Job) -> dict[str, str]:
 def _cpu_lines(cpu: MemberCpu) -> tuple[str | None, ...]:
     even = "" if cpu.even_share is None else f" (its even share is {cores(cpu.even_share)})"
     gpu = "" if cpu.gpu_percent is None else f"; GPU {cpu.gpu_percent}% busy"
-    points = ", ".join(f"{cores(point.cores)} {point.speed:.2f}x" for point in cpu.curve)
+    speeds = {cores(point.cores): point.speed for point in cpu.curve}
+    points = ", ".join(f"{number} {speed:.2f}x" for number, speed in speeds.items())
     return (
         cores(cpu.cores) + even,
         f"{cpu.changed_at.astimezone():%Y-%m-%d %H:%M:%S}: {cpu.reason}",

@@ -110,7 +110,9 @@ def read_mix(text: str | None, models: Sequence[Model]) -> dict[str, float]:
             raise UserError(f"--cpu-mix: no model is of the kind {quoted(kind)}; {suggest(kind, set(kinds))}")
         if kind in mix:
             raise UserError(f"--cpu-mix: {quoted(kind)} stands twice")
-        mix[kind] = _number(f"--cpu-mix, as in {kind}=20", share.removesuffix("%"), "share", 1e6)
+        mix[kind] = _number(f"--cpu-mix, as in {kind}=20", share.removesuffix("%"), "share", 1e6, least=0)
+    if not any(mix.values()):
+        raise UserError("--cpu-mix: every share is 0")
     return {kind: share / sum(mix.values()) for kind, share in mix.items()}
 
 
@@ -120,11 +122,13 @@ def draw(models: Sequence[Model], mix: Mapping[str, float], number: int, seed: o
     return random.Random(f"{seed} models").choices(models, weights, k=number)
 
 
-def _number(where: str, text: str, what: str, most: float) -> float:
+def _number(where: str, text: str, what: str, most: float, least: float = 0.001) -> float:
     try:
         number = float(text)
     except ValueError:
         number = math.nan
-    if not 0.001 <= number <= most:
-        raise UserError(f"{where}: the {what} must be a number from 0.001 to {most:,.0f}, not {quoted(text)}")
+    if not least <= number <= most:
+        raise UserError(
+            f"{where}: the {what} must be a number from {least} to {most:,.0f}, not {quoted(text)}"
+        )
     return number

@@ -49,7 +49,7 @@ def of_cores(setup: Setup, machines: Sequence[Machine]) -> Iterator[str]:
             f"measurements are off by {load.noise:.0%}."
         )
         if not all(machine.cpus for machine in machines):
-            yield f"The cluster gives no cores, so a node is taken to have {CORES_AS_A_GPU} for each GPU."
+            yield f"Those jobs share {CORES_AS_A_GPU} cores for each GPU, where the cluster gives no number."
 
 
 def of_the_cluster(jobs: Sequence[TraceJob], machines: Sequence[Machine], chosen: bool) -> Iterator[str]:

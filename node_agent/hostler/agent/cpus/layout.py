@@ -86,6 +86,6 @@ def _reached(claim: Claim, common: Sequence[Core], crowded: Collection[int]) -> 
         return set()
     near = {core.id for core in common if core.numa in claim.near}
     spills = grant.cores > claim.booked and any(numa in crowded for numa in claim.near)
-    if grant.reach == "any" or not claim.near or spills or len(near) + grant.own < grant.cores:
+    if grant.reach == "any" or not claim.near or spills or len(near) + grant.own < max(1, grant.cores):
         return {core.id for core in common}
     return near

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hostler.placement.cpus import divide
+from hostler.placement.cpus import divide, grants
 from hostler.placement.cpus.divide import Bid, Worth
 from hostler.placement.cpus.seats import Table
 from hostler.placement.cpus.track import Track
@@ -86,7 +86,7 @@ class Split:
 
 
 def _bid(table: Table, track: Track) -> Bid:
-    want = track.want.cores
+    want = max(track.want.cores, grants.kept(table, track))
     if table.in_whole_cores:
         siblings = table.control.siblings
         want = siblings * max(1, math.ceil((want - 0.1) / siblings))

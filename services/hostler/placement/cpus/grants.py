@@ -41,16 +41,26 @@ def adaptive(table: Table, track: Track, cores: float) -> Grant:
     threads = _threads(table, track, min(table.pool, room))
     if table.in_whole_cores:
         return Grant(cores=cores, weight=cores, threads=threads, own=round(cores))
-    if reading is None or cores < want or (track.starved_for and want >= track.even):
-        return Grant(cores=cores, weight=max(cores, _MARGIN * track.even), threads=threads)
-    if want >= track.even:
-        return Grant(cores=cores, weight=_HEADROOM * cores, threads=threads)
-    # The thread that drives a GPU is slowed by any other on its physical core, whatever the weights.
-    drivers = min(int(track.seat.cards), round(reading.flat_out)) if table.slot == 1 else 0
-    own = min(int(track.even), table.control.siblings * drivers)
-    # Should it turn hungry, its lead takes nothing from others' even shares.
-    most = track.even + track.spare
-    return Grant(cores=cores, weight=_LENDERS_LEAD * track.even, threads=threads, own=own, most=most)
+    if lends(track) and cores >= want:
+        # Should it turn hungry, its lead takes nothing from others' even shares.
+        weight, most = _LENDERS_LEAD * track.even, track.even + track.spare
+        return Grant(cores=cores, weight=weight, threads=threads, own=kept(table, track), most=most)
+    fed = reading is not None and cores >= want and not track.starved_for
+    return Grant(
+        cores=cores, weight=_HEADROOM * cores if fed else max(cores, _MARGIN * track.even), threads=threads
+    )
+
+
+def lends(track: Track) -> bool:
+    return track.reading is not None and (track.want.cores < track.even or track.is_frugal)
+
+
+def kept(table: Table, track: Track) -> int:
+    """The thread that drives a GPU is slowed by any other on its physical core, whatever the weights."""
+    if not (track.reading and lends(track) and table.control.weights and table.slot == 1):
+        return 0
+    drivers = min(int(track.seat.cards), round(track.reading.flat_out))
+    return min(int(track.even), table.control.siblings * drivers)
 
 
 def _threads(table: Table, track: Track, cores: float) -> int:

@@ -12,7 +12,10 @@ from hostler.proto.units import format_duration
 
 def fixed(track: Track, policy: CpuPolicy) -> str:
     if not track.seat.auto:
-        return "it asked for so many, and they are never lent"
+        why = "it asked for so many" if track.seat.gpus else "a job without GPUs has a fixed number"
+        if track.even < track.seat.booked:
+            return f"{why}, but its node's cores map round onto fewer real ones, which others run on too"
+        return f"{why}, and they are never lent"
     return {
         "static": "placement.cpu_policy is static, so it keeps those that were booked for it",
         "even": "placement.cpu_policy is even, so it is held to its share by GPUs",

@@ -10,7 +10,7 @@ from hostler.proto.cpus import CpuControl
 from hostler.proto.job import JobState
 
 # Not the digits within a word, which tell resnet18 from resnet50.
-_NUMBER = re.compile(r"(?<![^\W_])(?<![.])[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?(?![^\W_])")
+_NUMBER = re.compile(r"(?<![\w.])(?<!\w-)[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?!\w)")
 
 
 class Seat(NamedTuple):

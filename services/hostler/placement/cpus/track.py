@@ -10,6 +10,7 @@ from hostler.proto.job import Progress
 
 # Differences under this part of its even share do not count.
 _LEAST = 0.03
+_FRUGAL = 0.25
 # A GPU that is idle for longer than this is waiting for something.
 _BUSY_GPU = 0.75
 
@@ -48,6 +49,11 @@ class Track:
     def is_steady(self) -> bool:
         return self.readings > 2 and self.want.is_steady and not self.phases.puzzled
 
+    @property
+    def is_frugal(self) -> bool:
+        """If it waits nonetheless, it needs its cores sooner, and not more of them."""
+        return self.reading is not None and self.reading.used < _FRUGAL * self.even
+
     def pause(self) -> None:
         self._windows.close(None, None)
 
@@ -57,13 +63,13 @@ class Track:
         if reading is None:
             return False
         self.reading, self.readings, least = reading, self.readings + 1, _LEAST * self.even
-        starved = reading.is_starved(least)
+        starved = reading.is_starved(least) and not self.is_frugal
         self.starved_for = self.starved_for + 1 if starved else 0
         self.short_for = self.short_for + 1 if not starved and _lacks_threads(reading) else 0
         # The first reading has the start-up in it.
         if self.readings > 1 and self.phases.see(reading, reading.used / self.seat.cards, starved):
             self.want.enough = float("inf")
-        self.want.see(reading, self.cores, most, least)
+        self.want.see(reading, starved, self.cores, min(most, self.even) if self.is_frugal else most, least)
         if self.readings > 2 and not self.phases.blind:
             self._seconds += reading.span_s
             self._wanted_s += reading.span_s * self.want.cores

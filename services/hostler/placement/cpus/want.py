@@ -30,9 +30,9 @@ class Want:
     def is_steady(self) -> bool:
         return self._mean is not None and not self._lows
 
-    def see(self, reading: Reading, granted: float, most: float, least: float) -> None:
+    def see(self, reading: Reading, starved: bool, granted: float, most: float, least: float) -> None:
         """No node has more than `most` for it, and differences under `least` do not count."""
-        starved, demand = reading.is_starved(least), min(most, reading.used + reading.waiting)
+        demand = min(most, reading.used + reading.waiting)
         if starved and granted >= 0.98 * self.enough:
             self.enough = math.inf
         if starved:
