@@ -61,7 +61,7 @@ def allocated(directory, seed, milli_cores=MILLI_CORES):
     ledger = Ledger(door.nodes)
     state = ledger.state
     reports = Agents(state, door.nodes, Costs()).reports
-    offers = offer(state, reports, config.broker.reserve)
+    offers = offer(state, reports, config.broker)
     # Without a ranking, a pass places jobs one by one as they arrived. It learns only from earlier passes.
     while state.last_job < len(stream):
         for pod in stream[state.last_job : state.last_job + min(state.last_job + 1, MOST_AT_ONCE)]:

@@ -112,7 +112,9 @@ class Cluster:
                 until(lambda m=member: m.has_started or not m.shim_alive)
                 if member.shim_alive:
                     with contextlib.suppress(psutil.Error):
-                        for process in psutil.Process(member.read(Status).shim_pid).children(recursive=True):
+                        shim = psutil.Process(member.read(Status).shim_pid)
+                        shim.terminate()  # a tenant's may be waiting to start its job
+                        for process in shim.children(recursive=True):
                             with contextlib.suppress(psutil.Error):
                                 process.kill()
                     until(lambda m=member: not m.shim_alive, "a shim to end")

@@ -4,11 +4,12 @@
  * These files in the machine's directory switch on more: `busy` (a lock times out), `unsupported` (a
  * checkpoint answers 801, if the file is empty or holds the process's id), `crash` (a checkpoint kills its
  * caller when it is done, once), `thief` (a restore finds no room), `corrupt` (memory comes back changed).
- * Each move is noted in `calls`.
+ * A checkpoint waits while there is a file `slow`. Each move is noted in `calls`.
  */
 #include "fake_cards.h"
 
 #include <signal.h>
+#include <sys/mman.h>
 
 enum { OK = 0, INVALID = 1, OUT_OF_MEMORY = 2, NOT_INITIALISED = 3, NO_DEVICE = 100, OPERATING_SYSTEM = 304 };
 enum { ILLEGAL_STATE = 401, NOT_READY = 600, NOT_SUPPORTED = 801 };
@@ -100,6 +101,7 @@ int cuCheckpointProcessCheckpoint(int pid, unsigned *arguments) {
     int error = begin("Checkpoint\n", pid, LOCKED, arguments, 0);
     if (error) return error;
     if (has(NULL, "unsupported") && number(NULL, "unsupported", pid) == pid) return NOT_SUPPORTED;
+    while (has(NULL, "slow")) usleep(20000);
     set_state(pid, CHECKPOINTED);
     if (!unlink(path_of(NULL, "crash"))) raise(SIGKILL);
     return OK;
@@ -144,26 +146,58 @@ int cuCtxSetCurrent(Card *context) {
     return OK;
 }
 
-static int may_call(void) {
-    while (own && number(own, of_process(getpid(), "state"), RUNNING) != RUNNING) usleep(10000);
-    return own != NULL;
+static void close_file(FILE **file) { fclose(*file); }
+
+/* Blocks while the process is locked. Until the file is closed, a lock waits for the call. */
+static FILE *begin_call(void) {
+    for (;; usleep(10000)) {
+        FILE *gate = open_file(own, of_process(getpid(), "state"));
+        flock(fileno(gate), LOCK_SH);
+        if (number(own, of_process(getpid(), "state"), RUNNING) == RUNNING) return gate;
+        fclose(gate);
+    }
+}
+
+#define CALL if (!own) return INVALID; FILE *gate __attribute__((cleanup(close_file))) = begin_call()
+
+/* Adds to the number in one of the card's files. */
+static void put(const char *name, long long more) {
+    char text[32];
+    snprintf(text, sizeof text, "%20lld", number(own, name, 0) + more);
+    write_file(own, name, 0, text);
 }
 
 int cuMemAlloc_v2(u64 *address, size_t size) {
-    if (!may_call()) return INVALID;
-    dprintf(held, "%zu", size >> 20);
-    *address = (u64)malloc(size);
+    CALL;
+    FILE *deciding __attribute__((cleanup(close_file))) = open_file(own, "memory");
+    u64 used = size;
+    flock(fileno(deciding), LOCK_EX);
+    holders(own, NULL, 0, &used);
+    if (used > (u64)number(own, "memory", 0) << 20) return OUT_OF_MEMORY;
+    put(of_process(getpid(), "mib"), size >> 20);
+    *address = (u64)mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return OK;
+}
+
+/* Stands for a kernel that has the card to itself for 50 ms. */
+int cuCtxSynchronize(void) {
+    usleep(500);
+    CALL;
+    FILE *computing __attribute__((cleanup(close_file))) = open_file(own, "busy");
+    flock(fileno(computing), LOCK_EX);
+    usleep(50000);
+    put("busy", 50000000), put(of_process(getpid(), "busy"), 50000000);
     return OK;
 }
 
 int cuMemcpyHtoD_v2(u64 to, const void *from, size_t size) {
-    if (!may_call()) return INVALID;
+    CALL;
     memcpy((void *)to, from, size);
     return OK;
 }
 
 int cuMemcpyDtoH_v2(char *to, u64 from, size_t size) {
-    if (!may_call()) return INVALID;
+    CALL;
     memcpy(to, (void *)from, size);
     to[size - 1] ^= has(NULL, "corrupt");
     return OK;

@@ -2,17 +2,19 @@
  *
  * Beside the emulator's own files, a card may have `name`, `numa` and `island` (cards of one island are
  * joined by NVLink), and these, which switch on what real drivers do: `lost`, `hang`, `mig`, `unified`,
- * `anonymous`. In the machine's directory, `old` is a driver without the v2 memory call and `mismatch` one
+ * `anonymous`, `untold` (no utilisation by process), `limits` (where it notes those that it takes). In the machine's directory, `old` is a driver without the v2 memory call and `mismatch` one
  * that does not start.
  */
 #include "fake_cards.h"
 
-enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, TOO_SMALL = 7, NO_FUNCTION = 13, LOST = 15, MISMATCH = 18 };
+enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NO_FUNCTION = 13, LOST = 15, MISMATCH = 18 };
 enum { RESERVED_MIB = 300 };
 
 typedef struct { u64 total, free, used; } Memory;
 typedef struct { unsigned version; u64 total, reserved, free, used; } Memory2;
 typedef struct { unsigned gpu, memory; } Rates;
+typedef struct { unsigned pid; u64 at_us; unsigned sm, memory, encoder, decoder; } Activity;
+typedef struct { const char *cgroup; u64 soft, hard; } Limits;
 
 static int health(const Card *card) {
     while (has(card, "hang")) usleep(20000);
@@ -77,6 +79,36 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Card *card, unsigned *size, Process 
     unsigned room = *size;
     *size = holders(card, out, room, NULL);
     return *size > room ? TOO_SMALL : health(card);
+}
+
+/* Like the real one, it measures a process once a second, and lists only those that computed. */
+int nvmlDeviceGetProcessUtilization(Card *card, Activity *out, unsigned *size, u64 since_us) {
+    static __thread struct { unsigned pid, percent; u64 busy_ns, at_us; } seen[256];
+    Process on[64];
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    u64 at_us = now.tv_sec * 1000000ULL + now.tv_nsec / 1000;
+    if (has(card, "untold")) return NOT_SUPPORTED;
+    if (!out) return *size = 64, TOO_SMALL;
+    *size = 0;
+    for (unsigned left = holders(card, on, 64, NULL); left--;) {
+        unsigned pid = on[left].pid, slot = 0;
+        u64 busy_ns = number(card, of_process(pid, "busy"), 0);
+        while (slot < 255 && seen[slot].pid && seen[slot].pid != pid) slot++;
+        if (seen[slot].pid != pid || at_us - seen[slot].at_us >= 1000000) {
+            seen[slot].percent = seen[slot].pid == pid ? (busy_ns - seen[slot].busy_ns) / 10 / (at_us - seen[slot].at_us) : 0;
+            seen[slot].pid = pid, seen[slot].busy_ns = busy_ns, seen[slot].at_us = at_us;
+        }
+        if (seen[slot].percent && at_us > since_us) out[(*size)++] = (Activity){pid, at_us, seen[slot].percent};
+    }
+    return *size ? OK : NOT_FOUND;
+}
+
+int nvmlDeviceSetMemoryLimits_v1(Card *card, Limits *limits) {
+    FILE *file = has(card, "limits") ? fopen(path_of(card, "limits"), "ae") : NULL;
+    if (!file) return NO_FUNCTION;
+    fprintf(file, "%s %llu %llu\n", limits->cgroup, limits->soft, limits->hard);
+    return fclose(file);
 }
 
 int nvmlDeviceGetMigMode(Card *card, unsigned *current, unsigned *pending) {

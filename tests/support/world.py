@@ -92,7 +92,7 @@ class World:
             )
             for name, n in self.state.nodes.items()
         }
-        offers = offer(self.state, reports, self.config.broker.reserve) if self.broker_runs else None
+        offers = offer(self.state, reports, self.config.broker) if self.broker_runs else None
         return allocate(self.state, reports, self.ranking(), offers, self.config, self.now, cpus=self.cpus)
 
     def decide(self):

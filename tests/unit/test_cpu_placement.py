@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from hostler.placement.cpus.seats import kind_of
+from hostler.ledger.kinds import kind_of
 from hostler.proto.config import PlacementConfig
 from hostler.proto.cpus import Learned
 from tests.support.world import World, node

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hostler.cli import cluster, doctor, history, jobs, loadgen, simulate, submit
+from hostler.cli import cluster, doctor, gpus, history, jobs, loadgen, simulate, submit
 from hostler.cli.terminal import say
 from hostler.client import HostlerError
 from hostler.proto.problems import UserError
@@ -50,7 +50,7 @@ def _hostler(
 app.command()(cluster.up)
 app.command(cls=submit.JobCommand)(submit.submit)
 app.command(cls=submit.JobCommand)(submit.run)
-for _command in (jobs.jobs, jobs.show, jobs.logs, jobs.wait, jobs.cancel, jobs.nodes):
+for _command in (jobs.jobs, jobs.show, jobs.logs, jobs.wait, jobs.cancel, jobs.nodes, gpus.gpus):
     app.command()(_command)
 app.command()(history.history)
 app.command()(doctor.doctor)

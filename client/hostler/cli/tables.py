@@ -78,6 +78,8 @@ def job(shown: Job, events: Sequence[JobEvent]) -> list["RenderableType"]:
         "Workdir": shown.workdir,
         "Asked for": ", ".join(filter(None, asked)),
         "Placed on": "\n".join(map(_member, shown.attempts[-1].members)) if shown.attempts else None,
+        "GPU memory": _tenancy(shown),
+        "Too large": shown.gpu_memory_advice,
         **_cpu_facts(shown),
     }
     story = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", event.kind, event.message) for event in events]
@@ -142,6 +144,11 @@ def nodes(listed: Sequence[Node]) -> list["RenderableType"]:
 def _notes(node: Node) -> list[str]:
     faults = (f"GPU {gpu.index}: {gpu.fault}" for gpu in node.gpus if gpu.fault)
     unable = {f"{gpu.model} cannot suspend jobs: {gpu.no_suspend}" for gpu in node.gpus if gpu.no_suspend}
+    unable |= {
+        f"{gpu.model} is shared only as far as its tenants fit: {gpu.no_oversubscribe}"
+        for gpu in node.gpus
+        if gpu.no_oversubscribe and not gpu.fault
+    }
     return [*filter(None, [node.reason]), *faults, *sorted(unable), *node.notes]
 
 
@@ -177,6 +184,17 @@ def _member(member: Member) -> str:
 def _ranges(numbers: Sequence[int]) -> str:
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs)
+
+
+def _tenancy(shown: Job) -> str | None:
+    if not (tenant := shown.attempts[-1].members[0].tenant if shown.attempts else None):
+        return None
+    each = f" of {format_duration(tenant.switch_s)}" if tenant.switch_s else ""
+    peak = f"at most {format_size(tenant.peak_mib)} so far, held to its share by"
+    use = {"driver": f"{peak} the driver", "polling": f"{peak} polling"}.get(
+        tenant.cap, "its use is not known"
+    )
+    return f"{tenant.reason}; {count(tenant.swaps, 'swap')}{each}; {use}"
 
 
 def _cpu_facts(shown: Job) -> dict[str, str]:

@@ -15,6 +15,7 @@ from hostler.proto.views import (
     MemberCpu,
     Node,
     NodeGpu,
+    Tenant,
 )
 
 __all__ = [
@@ -33,5 +34,6 @@ __all__ = [
     "MemberCpu",
     "Node",
     "NodeGpu",
+    "Tenant",
     "UnreachableError",
 ]

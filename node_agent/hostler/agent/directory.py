@@ -7,6 +7,8 @@ It is a stored format, because a shim outlives the agent that started it, and th
     status.json   written by the shim before it starts the job, and again as progress is made
     stop.json     written by the agent, which then writes a byte to the FIFO `wake`
     makeway.json  likewise, for a preemption that may come to nothing
+    outgrown.json likewise, when a tenant uses more than its share of the GPU
+    gate          locked by the shim while a tenant may not begin to use its emulated GPU
     cpus          written by the agent: the threads that the job could use now
     finished      made by the job, to say that its work is done
     polls         made by the job, when it first calls should_stop()
@@ -34,7 +36,11 @@ MARK_VARIABLE = "HOSTLER_MEMBER"
 
 
 class Brief(Struct, frozen=True, kw_only=True):
-    """`slots` are the node's cores that are its own, and `cores` all the real ones that it runs on."""
+    """`slots` are the node's cores that are its own, and `cores` all the real ones that it runs on.
+
+    For a tenant, `card_mib` is its card's memory, of which a restore leaves `margin_mib` free. Its turns last
+    `turn_s` while there is no plan.
+    """
 
     format: int = 1
     ledger: str
@@ -47,6 +53,9 @@ class Brief(Struct, frozen=True, kw_only=True):
     log_limit_mib: int
     emulator_dir: str | None = None
     driver_timeout_s: float = 10.0
+    card_mib: int = 0
+    margin_mib: int = 0
+    turn_s: float = 15.0
 
 
 class Status(Struct, frozen=True):
@@ -55,6 +64,11 @@ class Status(Struct, frozen=True):
     progress: Progress | None = None
     polls: bool = False
     answer: Answer | None = None
+    run_s: float | None = None
+
+
+class Outgrown(Struct, frozen=True):
+    used_mib: int
 
 
 class MemberDir:
@@ -66,6 +80,7 @@ class MemberDir:
         self.settled = path / "settled"
         self.finished = path / "finished"
         self.polls = path / "polls"
+        self.gate = path / "gate"
         self.cpus = path / "cpus"
         self.shim_log = path / "shim.log"
 
@@ -80,7 +95,9 @@ class MemberDir:
         except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
             return None
 
-    def write(self, value: Brief | Status | Stop | MakeWay | Exit, *, durable: bool = False) -> None:
+    def write(
+        self, value: Brief | Status | Stop | MakeWay | Outgrown | Exit, *, durable: bool = False
+    ) -> None:
         write_atomically(self._file(type(value)), msgspec.json.encode(value), durable=durable)
 
     @property

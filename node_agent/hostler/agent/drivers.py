@@ -1,7 +1,10 @@
 """Where facts about GPUs come from: NVML, or the emulator. Any call here may block."""
 
 import contextlib
+import math
+import os
 import time
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -12,21 +15,27 @@ from hostler.proto.node import Gpu
 from hostler.proto.problems import UserError
 
 _NVLINK_ISLAND = 4
+# Utilisation is over about so long.
+_WINDOW_S = 1.0
 
 
 class Sample(NamedTuple):
-    """`holders` is MiB by process id, or None if the driver does not tell."""
+    """`holders` is MiB by process id, and `percents` those that computed. Each is None if it is not told."""
 
     used_mib: int | None = None
     percent: int | None = None
     holders: dict[int, int] | None = None
     fault: str | None = None
+    percents: dict[int, int] | None = None
 
 
 class Driver(Protocol):
     gpus: list[Gpu]
 
-    def sample(self, gpu: Gpu) -> Sample: ...
+    def sample(self, gpu: Gpu, by_process: bool = False) -> Sample: ...
+
+    def limit(self, gpu: Gpu, cgroup: str, most_mib: int) -> bool:
+        """Whether the driver will refuse the processes of this v2 cgroup any more of the card."""
 
 
 class Nvml:
@@ -68,7 +77,7 @@ class Nvml:
             with self._noting(index):
                 self.gpus.append(self._describe(index, handles))
 
-    def sample(self, gpu: Gpu) -> Sample:
+    def sample(self, gpu: Gpu, by_process: bool = False) -> Sample:
         nvml, handle = self._nvml, self._handles[gpu.uuid]
         try:
             memory = self._memory(handle)
@@ -78,7 +87,26 @@ class Nvml:
             return Sample(fault=f"NVML: {error}")
         known = processes is not None and all(process.usedGpuMemory is not None for process in processes)
         holders = {process.pid: process.usedGpuMemory >> 20 for process in processes} if known else None
-        return Sample(memory and memory[1], rates and rates.gpu, holders)
+        percents = self._percents(handle) if by_process else None
+        return Sample(memory and memory[1], rates and rates.gpu, holders, percents=percents)
+
+    def limit(self, gpu: Gpu, cgroup: str, most_mib: int) -> bool:
+        """It takes driver 615, a pynvml as new, and root."""
+        nvml = self._nvml
+        with contextlib.suppress(nvml.NVMLError, AttributeError):
+            limits = nvml.c_nvmlSetMemoryLimits_v1_t(os.fsencode(cgroup), most_mib << 20, most_mib << 20)
+            nvml.nvmlDeviceSetMemoryLimits_v1(self._handles[gpu.uuid], limits)
+            return True
+        return False
+
+    def _percents(self, handle: Any) -> dict[int, int] | None:
+        """NVML lists only the processes that computed at all, and "finds" none if the card was idle."""
+        nvml = self._nvml
+        try:
+            samples = nvml.nvmlDeviceGetProcessUtilization(handle, int(1e6 * (time.time() - _WINDOW_S)))
+        except nvml.NVMLError as error:
+            return {} if error.value in (nvml.NVML_ERROR_NOT_FOUND, nvml.NVML_SUCCESS) else None
+        return {each.pid: max(1, each.smUtil) for each in sorted(samples, key=lambda each: each.timeStamp)}
 
     def _describe(self, index: int, handles: dict[int, Any]) -> Gpu:
         nvml, handle = self._nvml, handles[index]
@@ -138,7 +166,7 @@ class Emulated:
     def __init__(self, config: AgentConfig, directory: Path, agent_id: str, first_index: int) -> None:
         self.gpus: list[Gpu] = []
         self._cards: dict[str, Card] = {}
-        self._last: dict[str, tuple[int, int]] = {}
+        self._counts: dict[str, deque[tuple[float, int, dict[int, int]]]] = defaultdict(deque)
         numbers = range(config.emulate_gpus)
         for number in numbers:
             island = [n for n in numbers if n != number and n // _NVLINK_ISLAND == number // _NVLINK_ISLAND]
@@ -153,13 +181,28 @@ class Emulated:
             self.gpus.append(gpu)
             self._cards[gpu.uuid] = Card.create(directory / gpu.uuid, gpu.memory_mib)
 
-    def sample(self, gpu: Gpu) -> Sample:
-        card = self._cards[gpu.uuid]
+    def sample(self, gpu: Gpu, by_process: bool = False) -> Sample:
+        card, counts, now = self._cards[gpu.uuid], self._counts[gpu.uuid], time.monotonic()
         try:
-            now_ns, busy_ns, holders = time.monotonic_ns(), card.busy_ns(), card.holders()
+            busy_ns, holders = card.busy_ns(), card.holders()
+            each_ns = {pid: card.busy_ns(pid) for pid in holders} if by_process else {}
         except OSError as error:
             return Sample(fault=str(error))
-        then_ns, was_busy_ns = self._last.get(gpu.uuid, (0, busy_ns))
-        self._last[gpu.uuid] = (now_ns, busy_ns)
-        percent = round(100 * (busy_ns - was_busy_ns) / (now_ns - then_ns))
-        return Sample(sum(holders.values()), max(0, min(100, percent)), holders)
+        counts.append((now, busy_ns, each_ns))
+        while len(counts) > 2 and counts[1][0] <= now - _WINDOW_S:
+            counts.popleft()
+        then, was_ns, each_was_ns = counts[0]
+
+        def percent(ns: int) -> int:
+            return max(0, min(100, math.ceil(ns / 1e7 / max(1e-3, now - then))))
+
+        percents = {pid: percent(ns - each_was_ns.get(pid, ns)) for pid, ns in each_ns.items()}
+        return Sample(
+            sum(holders.values()),
+            percent(busy_ns - was_ns),
+            holders,
+            percents=percents if by_process else None,
+        )
+
+    def limit(self, gpu: Gpu, cgroup: str, most_mib: int) -> bool:
+        return False

@@ -3,6 +3,8 @@
     UUID/memory     the card's size in MiB; locked while an allocation is decided
     UUID/busy       nanoseconds computed so far; locked by whoever is computing
     UUID/PID.mib    what a process holds; locked by it, so that it is freed however the process ends
+    UUID/PID.busy   the nanoseconds that it has computed
+    UUID/PID.data   a little of what is in its memory; PID.home while that is checkpointed
     UUID/PID.state  as in CUDA's checkpoint API, and 0 if it is empty; share-locked during each of its calls
 
 The tests' fake NVML and CUDA libraries use the same files.
@@ -18,6 +20,8 @@ from pathlib import Path
 from hostler.proto.files import is_locked, write_atomically
 
 DIR_VARIABLE = "HOSTLER_EMULATED_GPUS"
+# A file that is locked while this job may not begin to use the card.
+GATE_VARIABLE = "HOSTLER_EMULATED_GATE"
 RUNNING, LOCKED, CHECKPOINTED = range(3)
 _SLICE_S = 0.05
 
@@ -30,6 +34,7 @@ class Card:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._held: int | None = None
+        self._busy_ns = 0
 
     @classmethod
     def create(cls, path: Path, memory_mib: int) -> "Card":
@@ -58,14 +63,24 @@ class Card:
                     held[int(path.stem)] = int(path.read_text() or 0)
         return held
 
-    def busy_ns(self) -> int:
-        with contextlib.suppress(ValueError):
-            return int((self.path / "busy").read_text())
+    def busy_ns(self, pid: int | None = None) -> int:
+        with contextlib.suppress(ValueError, FileNotFoundError):
+            return int((self.path / (f"{pid}.busy" if pid else "busy")).read_text())
         return 0
 
     def allocate(self, mib: int) -> None:
         with self._call() as held, self._room_for(mib):
             os.pwrite(held, b"%20d" % (self.holders().get(os.getpid(), 0) + mib), 0)
+
+    def write(self, data: bytes) -> None:
+        with self._call():
+            (self.path / f"{os.getpid()}.data").write_bytes(data)
+
+    def read(self) -> bytes:
+        """Nothing, if the process was let run without its memory."""
+        with self._call(), contextlib.suppress(FileNotFoundError):
+            return (self.path / f"{os.getpid()}.data").read_bytes()
+        return b""
 
     def compute(self, seconds: float) -> None:
         """Has the card to itself for this long in all, a slice at a time, as tenants of a real one do."""
@@ -76,6 +91,9 @@ class Card:
                 time.sleep(min(seconds, _SLICE_S))
                 spent_s = time.monotonic() - began
                 busy.write(b"%20d" % (self.busy_ns() + spent_s * 1e9))
+                self._busy_ns += round(spent_s * 1e9)
+                with (self.path / f"{os.getpid()}.busy").open("r+b", buffering=0) as own:
+                    own.write(b"%20d" % self._busy_ns)
             seconds -= spent_s
             time.sleep(0.0005)  # flock is not fair: without a pause the same process takes it again
 
@@ -102,21 +120,29 @@ class Card:
         self.set_state(pid, RUNNING)
         raise TimeoutError
 
+    def checkpoint(self, pid: int) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            (self.path / f"{pid}.data").rename(self.path / f"{pid}.home")
+        self.set_state(pid, CHECKPOINTED)
+
     def restore(self, pid: int) -> None:
         with self._room_for(int((self.path / f"{pid}.mib").read_text() or 0)):
+            with contextlib.suppress(FileNotFoundError):
+                (self.path / f"{pid}.home").rename(self.path / f"{pid}.data")
             self.set_state(pid, LOCKED)
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[int]:
         """Blocks while this process is locked or checkpointed."""
         if self._held is None:
-            with (self.path / "memory").open() as memory:
+            with _through_the_gate(), (self.path / "memory").open() as memory:
                 fcntl.flock(memory, fcntl.LOCK_EX)
                 for path in self.path.glob("*.mib"):
                     if not is_locked(path):
-                        path.with_suffix(".state").unlink(missing_ok=True)
-                        path.unlink()
+                        for ending in (".state", ".busy", ".data", ".home", ".mib"):
+                            path.with_suffix(ending).unlink(missing_ok=True)
                 (self.path / f"{os.getpid()}.state").touch()
+                (self.path / f"{os.getpid()}.busy").touch()
                 self._held = os.open(self.path / f"{os.getpid()}.mib", os.O_RDWR | os.O_CREAT, 0o600)
                 fcntl.flock(self._held, fcntl.LOCK_EX)
         while True:
@@ -134,3 +160,11 @@ class Card:
             if mib > (free_mib := self.memory_mib - sum(self.holders().values())):
                 raise OutOfGpuMemoryError(f"the emulated GPU has {free_mib} MiB free, not {mib}")
             yield
+
+
+@contextlib.contextmanager
+def _through_the_gate() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(KeyError, FileNotFoundError):
+            fcntl.flock(stack.enter_context(open(os.environ[GATE_VARIABLE])), fcntl.LOCK_SH)
+        yield

@@ -34,7 +34,7 @@ def for_job(
     directory: MemberDir, brief: Brief, grant: Grant | None, asked: Mapping[str, str], node: str
 ) -> dict[str, str]:
     launch = brief.launch
-    threads = str(grant.threads if grant else launch.cpus)
+    threads = str(grant.threads if grant else max(1, launch.cpus))
     defaults = dict.fromkeys(_THREAD_COUNTS, threads) | READABLE_OUTPUT | {"PWD": brief.workdir}
     if grant and grant.reach != "own":
         # OpenMP's idle threads would otherwise spin, on cores that another job could use.
@@ -61,6 +61,7 @@ def for_job(
         defaults |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
     if brief.emulator_dir:
         ours[emulator.DIR_VARIABLE] = brief.emulator_dir
+        ours[emulator.GATE_VARIABLE] = str(directory.gate)
     return inherited() | defaults | dict(asked) | ours
 
 

@@ -80,8 +80,20 @@ def not_restored(why: str) -> Exit:
     return lost(f"its GPU memory could not be brought back after a suspension: {why}")
 
 
-def stopped_before_start() -> Exit:
-    return Exit("stopped", None, "it was stopped before it started", time.time())
+def not_swapped_in(why: str) -> Exit:
+    return lost(f"its GPU memory could not be brought back for its turn: {why}")
+
+
+def outgrew(used_mib: int, share_mib: int) -> Exit:
+    # To the MiB, if the two would otherwise read the same.
+    sizes = [format_size(used_mib), format_size(share_mib)]
+    used, share = sizes if len(set(sizes)) > 1 else (f"{used_mib:,}MiB", f"{share_mib:,}MiB")
+    reason = f"out of GPU memory: it used {used}, and its gpu_memory is {share}"
+    return Exit("out_of_memory", 128 + signal.SIGKILL, reason, time.time())
+
+
+def stopped_before_start(cause: Cause = "stopped") -> Exit:
+    return Exit(cause, None, "it was stopped before it started", time.time())
 
 
 def lost(why: str) -> Exit:

@@ -2,17 +2,18 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
+import math
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import psutil
 from msgspec.structs import replace
 
 from hostler.agent import tree
+from hostler.agent.directory import Brief
 from hostler.agent.drivers import Driver, Emulated, Nvml, Sample
 from hostler.agent.suspend import ability
 from hostler.proto.config import AgentConfig
@@ -21,14 +22,33 @@ from hostler.proto.node import Gpu
 
 _START_WITHIN_S = 120
 _ANSWER_WITHIN_S = 5
+_SHARED_EVERY_S = 0.25
+_ANONYMOUS = "NVML does not say which process holds what; in a container, that takes the host's process ids"
 
 T = TypeVar("T")
+
+
+class Holding(NamedTuple):
+    """What the jobs under each shim had of a card `at` a time. `percents` is None if the driver does not tell."""
+
+    at: float
+    mib: Mapping[int, int]
+    percents: Mapping[int, int] | None
+    percent: int | None
+    foreign_mib: int
+
+    def percent_of(self, shim_pid: int, running: int) -> int | None:
+        """Failing its own figure, an equal part of the card's among those that are `running`."""
+        if self.percents is not None or shim_pid not in self.mib:
+            return (self.percents or {}).get(shim_pid, 0)
+        return self.percent and math.ceil(self.percent / max(1, running))
 
 
 class _Seen(NamedTuple):
     use: GpuUse
     at: float
     busy_s: float = 0.0
+    holding: Holding | None = None
 
     def busy_by(self, now: float) -> float:
         return self.busy_s + (self.use.percent or 0) / 100 * (now - self.at)
@@ -42,6 +62,9 @@ class GpuWatch:
         self._shim_pids = shim_pids
         self._no_suspend: dict[str, str] = {}
         self._latest: dict[str, _Seen] = {}
+        self._tenants: Mapping[str, Sequence[Brief]] = {}
+        # By card and cgroup, whether the driver took a limit.
+        self._limited: dict[str, dict[str, bool]] = {}
 
     async def start(self, config: AgentConfig, home: Path, agent_id: str) -> None:
         drivers: list[Driver] = []
@@ -65,10 +88,26 @@ class GpuWatch:
     def uses(self) -> dict[str, GpuUse]:
         stuck = GpuUse(fault=f"the driver has not answered for over {_ANSWER_WITHIN_S}s")
         oldest = time.monotonic() - HEARTBEAT_S - _ANSWER_WITHIN_S
-        return {
-            uuid: replace(use if at > oldest else stuck, no_suspend=self._no_suspend.get(uuid))
-            for uuid, (use, at, _) in self._latest.items()
-        }
+        uses = {}
+        for uuid, seen in self._latest.items():
+            no_suspend = self._no_suspend.get(uuid)
+            no_swap = no_suspend or (None if seen.holding else _ANONYMOUS)
+            uses[uuid] = replace(
+                seen.use if seen.at > oldest else stuck, no_suspend=no_suspend, no_swap=no_swap
+            )
+        return uses
+
+    def share(self, tenants: Mapping[str, Sequence[Brief]]) -> None:
+        """These cards are looked at more often, and their tenants are limited if the driver can do that."""
+        self._tenants = tenants
+
+    def holding(self, uuid: str) -> Holding | None:
+        return seen.holding if (seen := self._latest.get(uuid)) else None
+
+    def cap_of(self, uuid: str, brief: Brief) -> str:
+        if brief.cgroup and self._limited.get(uuid, {}).get(brief.cgroup.main):
+            return "driver"
+        return "polling" if self.holding(uuid) else "none"
 
     def busy_s(self, uuid: str) -> float | None:
         """How long the card has computed so far, if its driver tells."""
@@ -77,25 +116,45 @@ class GpuWatch:
 
     def _watch(self, driver: Driver, gpu: Gpu) -> None:
         pids_are_ours = gpu.emulated or tree.in_first_namespace()
+        shims: dict[int, int] = {}
         while True:
-            sample = driver.sample(gpu)
-            ours_mib = self._ours_mib(sample) if pids_are_ours else None
+            began, tenants = time.monotonic(), self._tenants.get(gpu.uuid, ())
+            self._limit(driver, gpu, tenants)
+            sample = driver.sample(gpu, by_process=bool(tenants))
+            holding = None
+            if pids_are_ours and sample.holders is not None:
+                # A process may have ended by now, so whose it was is remembered.
+                shims = {
+                    pid: shims.get(pid) or tree.ancestor_among(pid, self._shim_pids()) or 0
+                    for pid in sample.holders
+                }
+                holding = _holding(sample, shims, began)
+            ours_mib = sum(holding.mib.values()) if holding else None
             use = GpuUse(
                 used_mib=sample.used_mib, ours_mib=ours_mib, percent=sample.percent, fault=sample.fault
             )
             now = time.monotonic()
-            self._latest[gpu.uuid] = _Seen(use, now, self._latest[gpu.uuid].busy_by(now))
-            time.sleep(HEARTBEAT_S)
+            self._latest[gpu.uuid] = _Seen(use, now, self._latest[gpu.uuid].busy_by(now), holding)
+            time.sleep(_SHARED_EVERY_S if tenants else HEARTBEAT_S)
 
-    def _ours_mib(self, sample: Sample) -> int | None:
-        if sample.holders is None:
-            return None
-        shims = self._shim_pids()
-        ours_mib = 0
-        for pid, mib in sample.holders.items():
-            with contextlib.suppress(psutil.Error):
-                ours_mib += mib * any(parent.pid in shims for parent in psutil.Process(pid).parents())
-        return ours_mib
+    def _limit(self, driver: Driver, gpu: Gpu, tenants: Sequence[Brief]) -> None:
+        """A restore may need a little more than the tenant holds, so the limit has its margin too."""
+        had, limited = self._limited.get(gpu.uuid, {}), {}
+        for brief in tenants:
+            if brief.cgroup and brief.cgroup.version == 2 and brief.card_mib:
+                path, most_mib = brief.cgroup.main, brief.launch.gpu_memory_mib + brief.margin_mib
+                limited[path] = had[path] if path in had else driver.limit(gpu, path, most_mib)
+        self._limited[gpu.uuid] = limited
+
+
+def _holding(sample: Sample, shims: Mapping[int, int], at: float) -> Holding:
+    mib, percents = Counter[int](), Counter[int]()
+    for pid, held_mib in (sample.holders or {}).items():
+        if shim := shims[pid]:
+            mib[shim] += held_mib
+            percents[shim] += (sample.percents or {}).get(pid, 0)
+    foreign_mib = max(0, (sample.used_mib or 0) - mib.total())
+    return Holding(at, mib, None if sample.percents is None else percents, sample.percent, foreign_mib)
 
 
 async def _in_daemon_thread(call: Callable[[], T]) -> T:

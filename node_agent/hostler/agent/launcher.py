@@ -14,6 +14,8 @@ from hostler.agent.cgroups import Cgroup
 from hostler.agent.cpus.cores import Core
 from hostler.agent.cpus.layout import Place
 from hostler.agent.directory import Brief, MemberDir
+from hostler.agent.suspend.mover import RESTORE_MARGIN_MIB
+from hostler.proto.config import BrokerConfig
 from hostler.proto.cpus import Grant
 from hostler.proto.files import try_lock
 from hostler.proto.job import Launch
@@ -30,10 +32,12 @@ class Launcher:
     emulator_dir: Path
     log_limit_mib: int
     driver_timeout_s: float
+    broker: BrokerConfig
     on_news: Callable[[], None]
 
     def brief(self, key: str, ledger: str, launch: Launch, place: Place) -> Brief:
-        emulated = any(gpu.emulated for gpu in self.node.gpus if gpu.uuid in launch.gpus)
+        cards = [gpu for gpu in self.node.gpus if gpu.uuid in launch.gpus]
+        emulated = any(gpu.emulated for gpu in cards)
         checkpoint_dir = str(self.checkpoint_root / ledger / str(launch.job))
         return Brief(
             ledger=ledger,
@@ -46,6 +50,9 @@ class Launcher:
             log_limit_mib=self.log_limit_mib,
             emulator_dir=str(self.emulator_dir) if emulated else None,
             driver_timeout_s=self.driver_timeout_s,
+            card_mib=cards[0].memory_mib if cards and launch.gpu_memory_mib else 0,
+            margin_mib=min(RESTORE_MARGIN_MIB, self.broker.reserve // 2),
+            turn_s=float(self.broker.turn),
         )
 
     def near(self, launch: Launch) -> frozenset[int]:

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,9 +19,11 @@ from hostler.agent.cpus.keeper import Charge
 from hostler.agent.cpus.layout import Claim, Place, lay_out
 from hostler.agent.directory import Brief, MemberDir, Status
 from hostler.agent.launcher import Launcher
+from hostler.agent.tenants.keeper import Lodger
 from hostler.proto.cpus import Grant
 from hostler.proto.job import Exit, MakeWay, Stop
 from hostler.proto.messages import EXPIRY_S, MemberReport, Order, Orders
+from hostler.proto.tenants import TenantUse
 from hostler.proto.text import count
 
 log = structlog.get_logger()
@@ -134,7 +137,14 @@ class Members:
             if self._orders and member.brief and member.status and member.has_cores
         }
 
-    def reports(self) -> dict[str, MemberReport]:
+    def lodgers(self) -> list[Lodger]:
+        return [
+            Lodger(member.directory, member.brief, member.status.shim_pid)
+            for member in self._running()
+            if member.brief and member.status and member.brief.launch.gpu_memory_mib
+        ]
+
+    def reports(self, tenants: Mapping[str, TenantUse] | None = None) -> dict[str, MemberReport]:
         ours = [member for member in self._members.values() if self._is_ours(member)]
         shown = [m for m in ours if m.status and not m.exit] + [m for m in ours if m.exit][:_EXITS_PER_REPORT]
         return {
@@ -146,6 +156,8 @@ class Members:
                 answer=member.status.answer if member.status else None,
                 exit=member.exit,
                 last_lines=member.last_lines,
+                tenant=tenants.get(member.directory.key) if tenants else None,
+                run_s=member.status.run_s if member.status else None,
             )
             for member in shown
         }

@@ -16,13 +16,15 @@ from hostler.agent.cpus.keeper import Keeper
 from hostler.agent.gpus import GpuWatch
 from hostler.agent.launcher import Launcher
 from hostler.agent.members import Members
+from hostler.agent.tenants.keeper import TenantKeeper
 from hostler.proto import subjects
 from hostler.proto.config import AgentConfig
 from hostler.proto.cpus import CpuControl
 from hostler.proto.home import state_home
-from hostler.proto.messages import HEARTBEAT_S, LogChunk, Orders, ReadLog, Report
+from hostler.proto.messages import HEARTBEAT_S, LogChunk, MemberReport, Orders, ReadLog, Report
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import UserError
+from hostler.proto.tenants import IDLE_S, Plans
 from hostler.proto.units import format_size
 from hostler.runtime.pacing import Bell
 from hostler.runtime.process import Process
@@ -73,6 +75,7 @@ async def serve(process: Process) -> None:
         emulator_dir=home / "emulated",
         log_limit_mib=int(config.log_limit),
         driver_timeout_s=float(config.driver_timeout),
+        broker=process.config.broker,
         on_news=bell.ring,
     )
     log.info("node", name=node.name, cpus=node.cpus, gpus=len(node.gpus), by=containment.name, notes=notes)
@@ -96,17 +99,18 @@ class Agent:
         self._members = members
         self._launcher = launcher
         self._node = launcher.node
-        self._watch = watch
         self._notes = notes
         self._bell = bell
         self._orders: Orders | None = None
         self._keeper = Keeper(watch.busy_s)
+        self._tenants = TenantKeeper(home / "members", watch)
         weights = bool(launcher.cgroup and launcher.cgroup.cpu)
         self._control = CpuControl(len(set(launcher.slots)), weights, cores.siblings_in(launcher.slots))
 
     async def run(self) -> None:
         bus, name = self._process.bus, self._node.name
         await bus.listen(subjects.orders(name), Orders, self._on_orders)
+        await bus.listen(subjects.plans(name), Plans, lambda plans, _: self._tenants.post(plans))
         await bus.answer(subjects.read_log(name), ReadLog, self._read_log, queue=self._node.agent_id)
         self._process.spawn(self._explain_rejection())
         reported = None
@@ -117,22 +121,19 @@ class Agent:
                 self._orders = None
                 self._members.obey(orders, self._launcher)
             self._keeper.keep(self._members.charges())
-            members = self._members.reports()
+            self._tenants.look(self._members.lodgers())
+            members = self._members.reports(self._tenants.uses())
             if beat := time.monotonic() >= beat_at:
                 beat_at, cpu_percent = time.monotonic() + HEARTBEAT_S, psutil.cpu_percent()
             problem = self._members.problem or self._disk_problem()
-            # A job may advance many times a second. That can wait for the heartbeat, once it has a rate.
-            news = [
-                (k, replace(m, progress=None), m.progress and bool(m.progress.per_s))
-                for k, m in members.items()
-            ]
+            news = {key: _newsworthy(member) for key, member in members.items()}
             if beat or (news, problem) != reported:
                 reported = (news, problem)
                 memory = psutil.virtual_memory()
                 report = Report(
                     node=self._node,
                     members=members,
-                    gpus=self._watch.uses(),
+                    gpus=self._tenants.gpus(),
                     cpu_percent=cpu_percent,
                     cpu_control=self._control,
                     cpu_uses={key: use for key, use in self._keeper.uses.items() if key in members},
@@ -174,6 +175,14 @@ class Agent:
         if shutil.disk_usage(self._home).free >> 20 < _LEAST_DISK_MIB:
             return f"the disk of {self._home} has under {format_size(_LEAST_DISK_MIB)} free"
         return None
+
+
+def _newsworthy(member: MemberReport) -> object:
+    """What changes many times a second can wait for the heartbeat. A job's first rate of progress cannot."""
+    use = member.tenant
+    tenant = use and (use.place, use.moving, use.idle, use.unused_s >= IDLE_S, use.stuck, use.peak_mib >> 6)
+    rated = member.progress and bool(member.progress.per_s)
+    return replace(member, progress=None, tenant=None, run_s=None), rated, tenant
 
 
 async def _prune(root: Path, config: AgentConfig) -> None:

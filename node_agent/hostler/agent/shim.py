@@ -25,11 +25,14 @@ from pathlib import Path
 import psutil
 
 from hostler.agent import control, exits, tree
-from hostler.agent.directory import Brief, MemberDir, Status
+from hostler.agent.directory import Brief, MemberDir, Outgrown, Status
 from hostler.agent.output import CHUNK_BYTES, OutputWriter
 from hostler.agent.progress.reader import ProgressReader
 from hostler.agent.progress.signs import epochs_in
+from hostler.agent.suspend.body import Body
 from hostler.agent.suspend.suspender import Suspender
+from hostler.agent.tenants import caps
+from hostler.agent.tenants.tenancy import Tenancy
 from hostler.proto.job import Answer, Cause, Exit, Gang, MakeWay, Stop
 from hostler.proto.pattern import Pattern
 from hostler.proto.units import format_duration
@@ -38,6 +41,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _LOOK_EVERY_S = 0.25
 _DRAIN_READS = 8
+_WAIT_THAT_COUNTS_S = 1.0
 
 
 class Shim:
@@ -54,7 +58,10 @@ class Shim:
         self._began = time.monotonic()
         self._selector = selectors.DefaultSelector()
         self._control: control.Control | None = None
-        self._suspender: Suspender | None = None
+        self._tenancy = Tenancy(directory, brief, self._tell_agent) if brief.card_mib else None
+        self._body = self._tenancy or Body(brief)
+        self._suspender = Suspender(self._body, brief.cgroup, directory.ring)
+        self._away_s = 0.0
         # The newest question whether it will make way, until when it may take, and the newest refusal.
         self._asked = (0, math.inf)
         self._refusal: Answer | None = None
@@ -65,6 +72,7 @@ class Shim:
         self._stop_cause: Cause | None = None
         self._kill_at = math.inf
         self._weigh_at = 0.0
+        self._pid = 0
         self._returncode: int | None = None
         self._wake = os.open(directory.wake, os.O_RDWR | os.O_NONBLOCK)
         self._output, self._job_output = os.pipe()
@@ -97,6 +105,13 @@ class Shim:
             self._directory.write(self._status, durable=True)
         except OSError as error:
             return exits.node_fault(error)
+        if self._tenancy:
+            launch = self._launch
+            env |= caps.variables(
+                command, self._brief.workdir, env, launch.gpu_memory_mib, self._brief.card_mib
+            )
+            if exit := self._await_room(self._tenancy):
+                return exit
         try:
             job = subprocess.Popen(
                 argv,
@@ -117,6 +132,8 @@ class Shim:
         self._pid = job.pid
         with contextlib.suppress(OSError, ValueError):  # for the connections of a large gang
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        if self._tenancy:
+            self._tenancy.start()
         self._watch()
         ended_itself = self._returncode is not None
         out_of_grace = time.monotonic() >= self._kill_at
@@ -128,9 +145,34 @@ class Shim:
         if self._cause is None and self._brief.cgroup and self._brief.cgroup.oom_kills():
             self._cause = "out_of_memory"
         self._finish_output()
-        if self._suspender and self._suspender.ruined and self._cause is None:
-            return exits.not_restored(self._suspender.ruined)
+        if self._cause is None and (exit := self._mishap()):
+            return exit
         return exits.ended(self._brief, self._returncode, self._final_cause(ended_itself), out_of_grace)
+
+    def _await_room(self, tenancy: Tenancy) -> Exit | None:
+        """It may be stopped or suspended meanwhile, like a job that runs."""
+        while True:
+            tenancy.step()
+            self._obey(time.monotonic())
+            self._save_status()
+            if exit := exits.stopped_before_start(self._stop_cause) if self._stop_cause else self._mishap():
+                self._body.thaw()
+                self._kill_all()
+                return exit
+            if tenancy.may_start and not self._suspender.busy:
+                return None
+            if select.select([self._wake], [], [], _LOOK_EVERY_S)[0]:
+                os.read(self._wake, 4096)
+
+    def _mishap(self) -> Exit | None:
+        """Why it has to be ended at once, for the sake of its GPU memory."""
+        if self._suspender.ruined:
+            return exits.not_restored(self._suspender.ruined)
+        if self._tenancy and self._tenancy.ruined:
+            return exits.not_swapped_in(self._tenancy.ruined)
+        if self._tenancy and (outgrown := self._directory.read(Outgrown)):
+            return exits.outgrew(outgrown.used_mib, self._launch.gpu_memory_mib)
+        return None
 
     def _open_ports(self, gang: Gang, env: dict[str, str]) -> int | None:
         """The port that is taken, if one is. On one node nobody else has to know them, so any will do."""
@@ -188,8 +230,10 @@ class Shim:
             if self._returncode is not None and not self._may_be_saving():
                 return
             self._obey(now)
-            if self._suspender and self._suspender.ruined:
+            if self._mishap():
                 return
+            if self._tenancy and woken:
+                self._tenancy.wake()
             if now >= look_at:
                 look_at = now + _LOOK_EVERY_S
                 self._reader.look(self._run_s())
@@ -201,6 +245,7 @@ class Shim:
                 return
 
     def _obey(self, now: float) -> None:
+        self._extend_grace(now)
         if (stop := self._directory.read(Stop)) and stop != self._ordered:
             self._ordered = stop
             self._begin_stop("preempted" if stop.requeue else "stopped", stop)
@@ -208,21 +253,28 @@ class Shim:
             self._begin_stop(self._signalled, Stop("SIGTERM", self._launch.stop.grace_s))
         # The time limit also holds for a member that is only given time because another has gone.
         unhurried = self._cause is None and self._stop_cause in (None, "stopped")
-        if unhurried and self._run_s() >= (self._launch.time_limit_s or math.inf):
+        rested_s = self._tenancy.rested_s if self._tenancy else 0.0
+        if unhurried and self._run_s() + rested_s >= (self._launch.time_limit_s or math.inf):
             self._begin_stop("time_limit", self._stop_at_time_limit())
         if self._stop is None and (order := self._directory.read(MakeWay)):
             self._make_way(order, now)
 
     def _run_s(self) -> float:
         now = time.monotonic()
-        return now - self._began - (self._suspender.away_s(now) if self._suspender else 0.0)
+        away_s = self._tenancy.seat.away_by(now) if self._tenancy else self._suspender.away_s(now)
+        return max(0.0, now - self._began - away_s)
 
-    def _processes(self) -> list[psutil.Process]:
-        return self._suspender.processes() if self._suspender else tree.descendants()
+    def _extend_grace(self, now: float) -> None:
+        """A tenant cannot save while it waits for its turn. Only a cancel does not wait for that."""
+        if self._tenancy:
+            was_s, self._away_s = self._away_s, self._tenancy.seat.away_by(now)
+            self._asked = (self._asked[0], self._asked[1] + self._away_s - was_s)
+            if self._stop_cause in ("preempted", "time_limit") and not self._tenancy.seat.suspended:
+                self._kill_at += self._away_s - was_s
 
     def _signalled_processes(self) -> list[psutil.Process]:
         """PyTorch raises an error in a program whose loader's worker dies, even while it is saving."""
-        return [process for process in self._processes() if not tree.is_loader_worker(process)]
+        return [process for process in self._body.processes() if not tree.is_loader_worker(process)]
 
     def _may_be_saving(self) -> bool:
         """A signal ends a shell or a launcher at once, but what it started may be saving a checkpoint.
@@ -250,16 +302,15 @@ class Shim:
         if stop.signal and (self._stop is None or stop.signal != self._stop.signal):
             self._cause = self._cause or cause
             tree.send(self._signalled_processes(), signal.Signals[stop.signal])
-        if self._suspender:
-            self._suspender.stop()
+        self._suspender.stop()
+        if self._tenancy:
+            self._tenancy.stop()
         if stop.signal or self._stop is None or cause == "time_limit":
             self._stop, self._stop_cause = stop, cause
         self._kill_at = min(self._kill_at, time.monotonic() + stop.grace_s)
 
     def _make_way(self, order: MakeWay, now: float) -> None:
         if order.how == "suspend":
-            if self._suspender is None:
-                self._suspender = Suspender(self._brief, self._directory.path.parent, self._directory.ring)
             self._suspender.obey(order, (self._directory.read(Brief) or self._brief).cores)
         elif order.number > self._asked[0]:
             self._asked = (order.number, now + self._launch.stop.grace_s)
@@ -279,19 +330,24 @@ class Shim:
         cgroup = self._brief.cgroup
         if cgroup and cgroup.memory:
             return cgroup.oom_kills() > 0
-        if now < self._weigh_at or (self._suspender and self._suspender.busy):
+        if now < self._weigh_at or self._suspender.busy or self._is_swapped():
             return False
         began = time.process_time()
-        over = tree.exceeds(self._processes(), self._launch.memory_mib)
+        over = tree.exceeds(self._body.processes(), self._launch.memory_mib)
         self._weigh_at = now + 50 * (time.process_time() - began)  # at most 2% of a core
         return over
 
+    def _is_swapped(self) -> bool:
+        return bool(self._tenancy and self._tenancy.seat.place != "running" and not self._brief.emulator_dir)
+
     def _kill_all(self) -> None:
+        if self._tenancy:
+            self._tenancy.end()
         while self._reap():
             if self._brief.cgroup:
                 self._brief.cgroup.kill_at_once()
             # One signal reaches the whole group at once, however fast it forks.
-            if self._returncode is None:
+            if self._pid and self._returncode is None:
                 with contextlib.suppress(OSError):
                     os.killpg(self._pid, signal.SIGKILL)
             tree.send(tree.descendants(), signal.SIGKILL)
@@ -328,16 +384,26 @@ class Shim:
 
     def _save_status(self) -> None:
         last = self._status
-        answers = filter(None, (self._refusal, self._suspender.answer if self._suspender else None))
+        answers = filter(None, (self._refusal, self._suspender.answer))
         answer = max(answers, key=lambda answer: answer.number, default=None)
         polls = bool(self._control and self._control.polls)
-        status = Status(last.shim_pid, last.started_at, self._reader.progress, polls, answer)
+        status = Status(last.shim_pid, last.started_at, self._reader.progress, polls, answer, self._ran_s())
         if status != last:
             with contextlib.suppress(OSError):
                 self._directory.write(status)
                 self._status = status
                 if answer != last.answer:
-                    os.write(sys.stdout.fileno(), b".")
+                    self._tell_agent()
+
+    def _ran_s(self) -> float | None:
+        """For the ledger, which can tell by itself unless this is a tenant that had to wait."""
+        if self._away_s < _WAIT_THAT_COUNTS_S:
+            return None
+        return round(self._run_s(), 0 if self._returncode is None else 3)
+
+    def _tell_agent(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(sys.stdout.fileno(), b".")
 
     def _on_signal(self, number: int, _: object) -> None:
         self._signalled = "cancelled" if number == signal.SIGINT else "stopped"

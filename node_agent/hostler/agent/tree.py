@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 
 import psutil
@@ -49,6 +49,14 @@ def is_alive(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def ancestor_among(pid: int, candidates: Container[int]) -> int | None:
+    with contextlib.suppress(psutil.Error):
+        return next(
+            (parent.pid for parent in psutil.Process(pid).parents() if parent.pid in candidates), None
+        )
+    return None
 
 
 def is_loader_worker(process: psutil.Process) -> bool:

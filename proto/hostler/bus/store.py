@@ -15,6 +15,7 @@ from hostler.bus.stream import TIMEOUT_S, ensure_stream
 from hostler.proto import limits, subjects
 from hostler.proto.codec import decode, encode
 from hostler.proto.cpus import Learned
+from hostler.proto.tenants import Peaks
 
 T = TypeVar("T")
 
@@ -70,6 +71,13 @@ def curves(bus: Bus) -> Store[Learned]:
     """What the CPU allocator has learned of the kinds of job that ran last."""
     return Store(
         bus, "curves", Learned, max_msgs=limits.CURVES, max_msgs_per_subject=1, discard=api.DiscardPolicy.OLD
+    )
+
+
+def peaks(bus: Bus) -> Store[Peaks]:
+    """The GPU memory that tenants really used, for the kinds that ran last."""
+    return Store(
+        bus, "peaks", Peaks, max_msgs=limits.PEAKS, max_msgs_per_subject=1, discard=api.DiscardPolicy.OLD
     )
 
 

@@ -67,6 +67,8 @@ class PlacementConfig(Struct, frozen=True):
 
 class BrokerConfig(Struct, frozen=True):
     reserve: Mib = Mib(512)
+    oversubscribe: Annotated[float, Meta(ge=1, le=100)] = 5.0
+    turn: Seconds = Seconds(15)
 
 
 class AgentConfig(Struct, frozen=True):
@@ -119,6 +121,7 @@ _LEAST: dict[str, Mib | Seconds] = {
     "ranker.max_wait": Seconds(1),
     "agent.driver_timeout": Seconds(1),
     "placement.node_silence": Seconds(3),
+    "broker.turn": Seconds(1),
     "agent.gpu_memory": Mib(1),
     "agent.log_limit": Mib(1),
 }

@@ -38,13 +38,14 @@ class Grant(Struct, frozen=True, kw_only=True):
     It can count on `cores`. No other member runs on its `own`, which like `threads` counts the node's
     `cpus`, while the rest is in real cores. By its `reach` it also runs on those that nobody owns: on none,
     on those of its GPUs' NUMA node, or on all. There it has a `weight`, and gets at `most` so many.
+    With "pool" it runs on all but those that were asked for by number.
     """
 
     cores: float
     weight: float
     threads: int
     own: int = 0
-    reach: Literal["own", "near", "any"] = "near"
+    reach: Literal["own", "near", "any", "pool"] = "near"
     most: float | None = None
 
 

@@ -106,9 +106,12 @@ class Launched(Struct, frozen=True, tag="launched"):
 
 
 class Progressed(Struct, frozen=True, tag="progressed"):
+    """`run_s` is how long a tenant has run, if it has been parked for some of the time."""
+
     job: int
     attempt: int
     progress: Progress | None
+    run_s: float | None = None
 
 
 class Exited(Struct, frozen=True, tag="exited"):

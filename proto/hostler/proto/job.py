@@ -69,7 +69,11 @@ class JobSpec(Struct, frozen=True, kw_only=True):
 
 
 class Member(Struct, frozen=True, kw_only=True):
-    """One role's booking on one node. With `gpu_memory_mib` it is a tenant of its one GPU."""
+    """One role's booking on one node. With `gpu_memory_mib` it is a tenant of its one GPU.
+
+    A tenant that `oversubscribes` did not fit beside the others. While it is there, they all take turns but
+    for the `pinned`, and if it is `backed` they have RAM booked for their GPU memory.
+    """
 
     role: int = 0
     node: str
@@ -78,6 +82,9 @@ class Member(Struct, frozen=True, kw_only=True):
     cpus: int
     memory_mib: int
     ports: tuple[int, ...] = ()
+    oversubscribes: bool = False
+    backed: bool = False
+    pinned: bool = False
 
 
 class Progress(Struct, frozen=True):
@@ -163,6 +170,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     stop: Stop
     signal_asked: bool = False
     gang: Gang | None = None
+    oversubscribes: bool = False
+    pinned: bool = False
 
 
 Cause = Literal[

@@ -27,6 +27,10 @@ JOBS_PER_NODE = 1000
 SUSPENDED_PER_GPU = 8
 # Kinds of job whose CPU curve is remembered, each on one model of GPU.
 CURVES = 10_000
+# Kinds of tenant whose peaks of GPU memory are remembered.
+PEAKS = 10_000
+# Tenants beyond which a card is not oversubscribed further.
+TENANTS_IN_TURNS = 64
 # Two for each job, from placement.first_port on.
 PORTS = 3000
 

@@ -6,6 +6,7 @@ from hostler.proto.cpus import CpuControl, CpuUse, Grant
 from hostler.proto.job import Answer, Exit, Launch, MakeWay, Progress, Stop
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import Refusal
+from hostler.proto.tenants import TenantUse
 
 HEARTBEAT_S = 1.0
 # Advice and reports are repeated every heartbeat, and disregarded after this long.
@@ -71,9 +72,13 @@ class ExplainRank(Struct, frozen=True):
 
 
 class Offers(Struct, frozen=True):
-    """By node and GPU index, the MiB that its tenants may add up to, those already there included."""
+    """By node and GPU index, the MiB that its tenants may add up to, those already there included.
+
+    On a card that can swap them, they may `oversubscribe` that so many times.
+    """
 
     capacity_mib: dict[str, dict[int, int]]
+    oversubscribe: float = 1.0
 
 
 class Waits(Struct, frozen=True):
@@ -116,7 +121,10 @@ class Orders(Struct, frozen=True, kw_only=True):
 
 
 class MemberReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """`polls` is whether a live process of the attempt calls `should_stop()`."""
+    """`polls` is whether a live process of the attempt calls `should_stop()`.
+
+    `run_s` is how long a tenant has run, once it has been parked for some of the time.
+    """
 
     started_at: float | None = None
     cores: tuple[int, ...] = ()
@@ -125,12 +133,14 @@ class MemberReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     answer: Answer | None = None
     exit: Exit | None = None
     last_lines: str = ""
+    tenant: TenantUse | None = None
+    run_s: float | None = None
 
 
 class GpuUse(Struct, frozen=True, kw_only=True):
     """`ours_mib` is what Hostler's jobs hold, or None where the driver does not let us tell.
 
-    `no_suspend` says why no job on this card can be suspended.
+    `no_suspend` says why no job on this card can be suspended, and `no_swap` why it cannot be oversubscribed.
     """
 
     used_mib: int | None = None
@@ -138,6 +148,7 @@ class GpuUse(Struct, frozen=True, kw_only=True):
     percent: int | None = None
     fault: str | None = None
     no_suspend: str | None = None
+    no_swap: str | None = "its agent is too old"
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -13,6 +13,7 @@ LEDGER_DECISIONS = "hostler.ledger.decisions"
 ADMISSION = "hostler.admission"
 EXPLAIN_RANK = "hostler.explain.rank"
 EXPLAIN_CPUS = "hostler.explain.cpus"
+EXPLAIN_SHARE = "hostler.explain.share"
 RANKING = "hostler.advice.ranking"
 OFFERS = "hostler.advice.offers"
 WAITS = "hostler.advice.waits"
@@ -39,6 +40,10 @@ def node_reply(node: str, asker: str, question: str) -> str:
 
 def orders(node: str) -> str:
     return f"hostler.to.{node}.orders"
+
+
+def plans(node: str) -> str:
+    return f"hostler.to.{node}.plans"
 
 
 def read_log(node: str) -> str:

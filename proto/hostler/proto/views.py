@@ -61,6 +61,30 @@ class MemberCpu(Struct, frozen=True, kw_only=True):
     advice: str | None
 
 
+class Tenant(Struct, frozen=True, kw_only=True):
+    """A job on a shared GPU. Its `place` is "running", "locked" (in GPU memory, but waiting) or "parked".
+
+    Its slot begins at `slot_mib`. It has a `turn`, or so many `before` it in line. Those three are null or
+    false without the broker. `cap` holds it to its share: "driver", "polling" or "none".
+    """
+
+    job: int
+    share_mib: int
+    slot_mib: int | None
+    place: str
+    moving: bool
+    idle: bool
+    turn: bool
+    before: int | None
+    used_mib: int | None
+    peak_mib: int
+    utilisation_percent: int | None
+    swaps: int
+    switch_s: float | None
+    cap: str
+    reason: str
+
+
 class Member(Struct, frozen=True, kw_only=True):
     """What an attempt holds on one node. `cpus` are booked for it, and it runs on `cores`.
 
@@ -75,6 +99,7 @@ class Member(Struct, frozen=True, kw_only=True):
     cores: list[int]
     memory_mib: int
     cpu: MemberCpu | None = None
+    tenant: Tenant | None = None
 
 
 class Attempt(Struct, frozen=True, kw_only=True):
@@ -87,10 +112,10 @@ class Attempt(Struct, frozen=True, kw_only=True):
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """`cpus` is "auto" or a number. `last_lines` and `rank_reason` are set when one job is asked for.
+    """`cpus` is "auto" or a number. The last three fields are set when one job is asked for.
 
     `preemptible` says how a running job would make way now, or why it would not. `run_s` leaves out the
-    time in which it was suspended.
+    time in which it was suspended or parked.
     """
 
     id: int
@@ -123,6 +148,7 @@ class Job(Struct, frozen=True, kw_only=True):
     attempts: list[Attempt]
     last_lines: list[str] | None = None
     rank_reason: str | None = None
+    gpu_memory_advice: str | None = None
 
 
 class JobPage(Struct, frozen=True):
@@ -143,7 +169,10 @@ class JobEvents(Struct, frozen=True):
 
 
 class NodeGpu(Struct, frozen=True, kw_only=True):
-    """What is booked comes from the ledger. What is used is measured, and null when it is not known."""
+    """What is booked comes from the ledger. What is used is measured, and null when it is not known.
+
+    While its tenants take turns of `turn_s`, none is away for over `most_wait_s`.
+    """
 
     index: int
     uuid: str
@@ -160,6 +189,10 @@ class NodeGpu(Struct, frozen=True, kw_only=True):
     suspended: list[int]
     fault: str | None
     no_suspend: str | None
+    no_oversubscribe: str | None = None
+    tenants: list[Tenant] = []
+    turn_s: float | None = None
+    most_wait_s: float | None = None
 
 
 class Node(Struct, frozen=True, kw_only=True):

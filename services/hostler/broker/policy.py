@@ -1,12 +1,16 @@
-"""How much of each GPU its tenants may have between them."""
+"""How much of each GPU its tenants may have between them, and the plan for each card that has some."""
 
 from collections.abc import Mapping
 
-from hostler.ledger.state import State
+from hostler.broker.turns import Planner, Tenant
+from hostler.ledger.state import Node, State
+from hostler.proto.config import BrokerConfig
 from hostler.proto.messages import GpuUse, Offers, Report
+from hostler.proto.node import Gpu
+from hostler.proto.tenants import Plans, TenantUse
 
 
-def offer(state: State, reports: Mapping[str, Report], reserve_mib: int) -> Offers:
+def offer(state: State, reports: Mapping[str, Report], config: BrokerConfig) -> Offers:
     """A card's memory, less the reserve, less whatever is in use there that no tenant has booked.
 
     An offer is a total and not what is left of it, so a stale one cannot lend the same memory twice.
@@ -16,17 +20,46 @@ def offer(state: State, reports: Mapping[str, Report], reserve_mib: int) -> Offe
     for name, report in reports.items():
         if node := state.nodes.get(name):
             offers[name] = {
-                gpu.index: max(
-                    0, gpu.lendable_mib(reserve_mib) - _unbooked_mib(use, node.books.booked_mib(gpu))
-                )
+                gpu.index: _room_mib(node, gpu, use, config.reserve)
                 for gpu in node.info.gpus
                 if (use := report.gpus.get(gpu.uuid)) and use.fault is None
             }
-    return Offers(offers)
+    return Offers(offers, config.oversubscribe)
 
 
-def _unbooked_mib(use: GpuUse, booked_mib: int) -> int:
-    """Processes that are not ours, and tenants beyond their share. Unknown owners count as tenants."""
+class Cards:
+    """A planner for each card that has tenants."""
+
+    def __init__(self, config: BrokerConfig) -> None:
+        self._config = config
+        self._planners: dict[str, dict[str, Planner]] = {}
+
+    def plan(self, node: Node, report: Report, now: float) -> Plans:
+        """A card whose driver does not answer gets no plan, and its tenants go on by themselves."""
+        had, planners, plans = self._planners.get(node.info.name, {}), {}, {}
+        for gpu in node.info.gpus:
+            use = report.gpus.get(gpu.uuid)
+            if use and use.fault is None and (tenants := _tenants(node, gpu, report)):
+                planner = planners[gpu.uuid] = had.get(gpu.uuid) or Planner(self._config.turn)
+                plans[gpu.uuid] = planner.plan(tenants, _room_mib(node, gpu, use, self._config.reserve), now)
+        self._planners[node.info.name] = planners
+        return Plans(plans)
+
+
+def _tenants(node: Node, gpu: Gpu, report: Report) -> list[Tenant]:
+    """Only an oversubscribed card has the RAM booked to park any. An older shim cannot park its own."""
+    bookings = node.books.tenants.get(gpu.uuid, {})
+    parks = any(booking.oversubscribes for booking in bookings.values())
+    tenants = []
+    for key, member in node.members.items() if bookings else ():
+        if member.job in bookings and (seen := report.members.get(key)) and not seen.exit:
+            pinned = not parks or member.booking.pinned or seen.tenant is None or bool(seen.tenant.stuck)
+            tenants.append(Tenant(key, member.booking.gpu_memory_mib, seen.tenant or TenantUse(), pinned))
+    return tenants
+
+
+def _room_mib(node: Node, gpu: Gpu, use: GpuUse, reserve_mib: int) -> int:
+    """Less processes that are not ours, and tenants beyond their share. Unknown owners count as tenants."""
     used_mib = use.used_mib or 0
     ours_mib = used_mib if use.ours_mib is None else min(use.ours_mib, used_mib)
-    return used_mib - min(ours_mib, booked_mib)
+    return max(0, gpu.lendable_mib(reserve_mib) - used_mib + min(ours_mib, node.books.booked_mib(gpu)))

@@ -1,27 +1,101 @@
-"""Publishes offers whenever the ledger moves, and every heartbeat."""
+"""Publishes offers, plans a node's shared cards whenever it reports, and keeps what tenants really used."""
 
 import asyncio
+import contextlib
+import time
 
-from hostler.broker.policy import offer
+from hostler.broker import peaks
+from hostler.broker.policy import Cards, offer
+from hostler.bus import store
+from hostler.bus.connection import BusError
 from hostler.ledger.follower import Follower
+from hostler.ledger.kinds import kind_of
 from hostler.ledger.reports import Reports
+from hostler.ledger.state import Job, MemberState, Node
 from hostler.proto import subjects
-from hostler.proto.messages import HEARTBEAT_S
+from hostler.proto.codec import DecodeError
+from hostler.proto.messages import HEARTBEAT_S, Report
+from hostler.proto.tenants import ExplainShare, Peaks
 from hostler.runtime.pacing import Bell
 from hostler.runtime.process import Process
 
 _LEAST_PAUSE_S = 0.05
+_WARM_S = 600.0
 
 
 async def serve(process: Process) -> None:
-    follower = await Follower.start(process)
-    bell = Bell()
-    follower.listeners.append(bell.ring)
-    reports = await Reports.follow(process.bus, follower.state, bell.ring)
-    await process.bus.answer_pings("broker")
-    process.ready()
-    while True:
-        offers = offer(follower.state, reports.fresh(), process.config.broker.reserve)
-        await process.bus.publish(subjects.OFFERS, offers)
-        await asyncio.sleep(_LEAST_PAUSE_S)
-        await bell.wait(HEARTBEAT_S)
+    await Broker(process, await Follower.start(process)).run()
+
+
+class Broker:
+    def __init__(self, process: Process, follower: Follower) -> None:
+        self._process = process
+        self._state = follower.state
+        self._bell = Bell()
+        self._unread: set[str] = set()
+        self._cards = Cards(process.config.broker)
+        self._store = store.peaks(process.bus)
+        # By member key, for the tenants that have not ended.
+        self._peaks: dict[str, tuple[MemberState, int]] = {}
+        follower.listeners.append(self._bell.ring)
+
+    async def run(self) -> None:
+        bus = self._process.bus
+        await self._store.ensure()
+        reports = await Reports.follow(bus, self._state, self._on_report)
+        await bus.answer(subjects.EXPLAIN_SHARE, ExplainShare, self._explain)
+        await bus.answer_pings("broker")
+        self._process.spawn(self._learn())
+        self._process.ready()
+        while True:
+            unread, self._unread = self._unread, set()
+            for name in unread:
+                if (node := self._state.nodes.get(name)) and (report := reports.get(name)):
+                    await self._plan(node, report)
+            await bus.publish(
+                subjects.OFFERS, offer(self._state, reports.fresh(), self._process.config.broker)
+            )
+            await asyncio.sleep(_LEAST_PAUSE_S)
+            await self._bell.wait(HEARTBEAT_S)
+
+    def _on_report(self, name: str) -> None:
+        self._unread.add(name)
+        self._bell.ring()
+
+    async def _plan(self, node: Node, report: Report) -> None:
+        for key, seen in report.members.items():
+            if seen.tenant and seen.tenant.peak_mib and (member := node.members.get(key)):
+                self._peaks[key] = (member, max(seen.tenant.peak_mib, self._own_mib(member)))
+        if (plans := self._cards.plan(node, report, time.monotonic())).cards:
+            await self._process.bus.publish(subjects.plans(node.info.name), plans)
+
+    def _own_mib(self, member: MemberState) -> int:
+        return self._peaks.get(member.key, (member, 0))[1]
+
+    async def _learn(self) -> None:
+        """Not from tenants that failed early for some other reason, as they may not have reached their peak."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            for member, peak_mib in [each for each in self._peaks.values() if each[0].exit]:
+                with contextlib.suppress(BusError):
+                    whole = (member.exit and member.exit.succeeded) or member.run_s(time.time()) > _WARM_S
+                    if whole or peak_mib > member.booking.gpu_memory_mib:
+                        job = self._state.jobs[member.job]
+                        await self._store.put(
+                            kind_of(job, 0), peaks.with_peak(await self._known(job), peak_mib)
+                        )
+                    del self._peaks[member.key]
+
+    async def _known(self, job: Job) -> Peaks | None:
+        with contextlib.suppress(DecodeError):
+            return await self._store.get(kind_of(job, 0))
+        return None
+
+    async def _explain(self, question: ExplainShare) -> str:
+        if job := self._state.jobs.get(question.job):
+            own_mib = max(map(self._own_mib, job.attempts[-1].members)) if job.attempts else 0
+            with contextlib.suppress(BusError):
+                return (
+                    peaks.advice(job.queue.members[0].gpu_memory_mib, await self._known(job), own_mib) or ""
+                )
+        return ""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hostler.bus import store
 from hostler.bus.connection import Bus, BusError, NobodyThereError
+from hostler.gateway.tenants import HeardPlans
 from hostler.ledger.follower import Follower
 from hostler.ledger.reports import Reports
 from hostler.ledger.state import Job, Node, State
@@ -13,6 +14,7 @@ from hostler.proto import subjects
 from hostler.proto.cpus import ExplainCpus
 from hostler.proto.messages import Admitted, Cancel, ExplainRank, NotAdmitted, Ranking, Submit, Waits
 from hostler.proto.problems import RefusedError
+from hostler.proto.tenants import ExplainShare
 from hostler.proto.units import format_duration
 from hostler.proto.views import MemberCpu
 from hostler.runtime.pacing import Advice
@@ -30,6 +32,7 @@ class Cluster:
     reports: Reports
     ranking: Advice[Ranking]
     waits: Advice[Waits]
+    plans: HeardPlans
     last_lines: store.Store[str]
     min_run_s: float
 
@@ -43,6 +46,7 @@ class Cluster:
             await Reports.follow(bus, follower.state),
             await Advice.follow(bus, subjects.RANKING, Ranking),
             await Advice.follow(bus, subjects.WAITS, Waits),
+            await HeardPlans.follow(bus),
             store.last_lines(bus),
             process.config.ranker.min_run,
         )
@@ -67,11 +71,16 @@ class Cluster:
     async def explain_rank(self, job: Job) -> str | None:
         if self.ranking.current is None or job.state.finished:
             return None
+        return await self._sentence(subjects.EXPLAIN_RANK, ExplainRank(job.id))
+
+    async def explain_share(self, job: Job) -> str | None:
+        if not job.queue.members[0].gpu_memory_mib:
+            return None
+        return await self._sentence(subjects.EXPLAIN_SHARE, ExplainShare(job.id))
+
+    async def _sentence(self, subject: str, question: object) -> str | None:
         try:
-            return (
-                await self.bus.ask(subjects.EXPLAIN_RANK, ExplainRank(job.id), str, _EXPLAINS_WITHIN_S)
-                or None
-            )
+            return await self.bus.ask(subject, question, str, _EXPLAINS_WITHIN_S) or None
         except BusError:
             return None
 

@@ -50,6 +50,9 @@ class _ClusterCollector(Collector):
                 gauge("gpu_memory_bytes", "GPU memory.", gpu.memory_mib, _MIB, **card)
                 gauge("gpu_memory_booked_bytes", "GPU memory booked.", gpu.memory_booked_mib, _MIB, **card)
                 gauge("gpu_memory_used_bytes", "GPU memory in use.", gpu.memory_used_mib, _MIB, **card)
+                parked = sum(tenant.place == "parked" for tenant in gpu.tenants)
+                gauge("gpu_tenants", "Jobs that share the GPU.", len(gpu.tenants), 1, **card)
+                gauge("gpu_tenants_parked", "Those whose memory is in host RAM.", parked, 1, **card)
                 gauge(
                     "gpu_utilisation_ratio", "Share of time computing.", gpu.utilisation_percent, 0.01, **card
                 )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cached_property
 
+from hostler.gateway import tenants
 from hostler.gateway.cluster import Cluster
 from hostler.ledger import ways
 from hostler.ledger.state import Attempt, Job, MemberState, Node, Queue
@@ -23,7 +24,13 @@ class Presenter:
         self._state = cluster.state
         self._now = time.time()
 
-    def job(self, job: Job, last_lines: list[str] | None = None, rank_reason: str | None = None) -> views.Job:
+    def job(
+        self,
+        job: Job,
+        last_lines: list[str] | None = None,
+        rank_reason: str | None = None,
+        advice: str | None = None,
+    ) -> views.Job:
         spec, role = job.spec, job.spec.roles[0]
         outcome = job.attempts[-1].outcome if job.attempts and job.state.finished else None
         return views.Job(
@@ -57,6 +64,7 @@ class Presenter:
             attempts=[self._attempt(job, attempt) for attempt in job.attempts],
             last_lines=last_lines,
             rank_reason=rank_reason,
+            gpu_memory_advice=advice,
         )
 
     def events(self, job: Job) -> views.JobEvents:
@@ -69,7 +77,9 @@ class Presenter:
         gpus = []
         for gpu in info.gpus:
             use = report.gpus.get(gpu.uuid, GpuUse()) if report else GpuUse()
-            owner = books.owners.get(gpu.uuid)
+            owner, sharing = books.owners.get(gpu.uuid), books.tenants.get(gpu.uuid, ())
+            seated = [self._tenant(m) for m in node.members.values() if m.job in sharing] if sharing else []
+            plan = self._cluster.plans.of(gpu.uuid) if sharing else None
             gpus.append(
                 views.NodeGpu(
                     index=gpu.index,
@@ -82,11 +92,17 @@ class Presenter:
                     memory_booked_mib=books.booked_mib(gpu),
                     memory_used_mib=use.used_mib,
                     utilisation_percent=use.percent,
-                    shared=gpu.uuid in books.tenants,
-                    jobs=[owner] if owner else sorted(books.tenants.get(gpu.uuid, ())),
-                    suspended=sorted(m.job for m in node.members.values() if m.parked and gpu in m.gpus),
+                    shared=bool(sharing),
+                    jobs=[owner] if owner else sorted(sharing),
+                    suspended=sorted(
+                        m.job for m in node.members.values() if m.is_suspended and gpu in m.gpus
+                    ),
                     fault=use.fault,
                     no_suspend=use.no_suspend,
+                    no_oversubscribe=use.no_swap if report else None,
+                    tenants=[each for each in seated if each],
+                    turn_s=round(plan.turn_s, 1) if plan and plan.most_wait_s else None,
+                    most_wait_s=round(plan.most_wait_s) if plan and plan.most_wait_s else None,
                 )
             )
         return views.Node(
@@ -133,7 +149,12 @@ class Presenter:
             blocked = seen and seen.answer and seen.answer.state == "blocked" and f": {seen.answer.reason}"
             return f"resuming on {where}{blocked or ''}"
         launched = all(member.launched_at is not None for member in attempt.members)
-        return f"{'running' if launched else 'starting'} on {where}"
+        tenant = self._tenant(attempt.members[0])
+        waits = f"; {tenant.reason}" if tenant and tenant.place != "running" else ""
+        return f"{'running' if launched else 'starting'} on {where}{waits}"
+
+    def _tenant(self, member: MemberState) -> views.Tenant | None:
+        return tenants.tenant(member, self._cluster.reports.get(member.booking.node), self._cluster.plans)
 
     def _preemptible(self, job: Job) -> str | None:
         ranking = self._cluster.ranking.current
@@ -207,6 +228,7 @@ class Presenter:
             cores=list(seen.cores if seen and seen.cores else member.cores),
             memory_mib=booking.memory_mib,
             cpu=self._cpus.get(member.key),
+            tenant=self._tenant(member),
         )
 
 

@@ -64,10 +64,13 @@ async def get_job(call: Call) -> web.Response:
     job = call.job
     await call.cluster.follower.until(lambda: job.state.finished, call.query.get("wait", 0))
     # The job may end while the services are asked, and must then be shown as any that has ended.
-    rank_reason, cpus = await asyncio.gather(call.cluster.explain_rank(job), call.cluster.explain_cpus(job))
-    last_lines = await JobLog(call.cluster, job).last_lines()
+    cluster = call.cluster
+    rank_reason, cpus, advice = await asyncio.gather(
+        cluster.explain_rank(job), cluster.explain_cpus(job), cluster.explain_share(job)
+    )
+    last_lines = await JobLog(cluster, job).last_lines()
     rank_reason = None if job.state.finished else rank_reason
-    return json_response(Presenter(call.cluster, cpus).job(job, last_lines, rank_reason))
+    return json_response(Presenter(cluster, cpus).job(job, last_lines, rank_reason, advice))
 
 
 async def cancel_job(call: Call) -> web.Response:

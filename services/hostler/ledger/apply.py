@@ -119,6 +119,8 @@ def _decide(state: State, record_id: str, event: e.Fact | e.Booking) -> None:
         case e.Progressed():
             if attempt := state.live_attempt(event.job, event.attempt):
                 attempt.progress, attempt.progress_at = event.progress, state.now
+                if event.run_s is not None:
+                    attempt.members[0].ran_s = max(0.0, min(event.run_s, state.now - attempt.started_at))
         case e.Exited():
             attempts.exited(state, event)
         case e.Held():

@@ -102,12 +102,16 @@ def end(state: State, member: MemberState, exit: Exit) -> None:
 
 def describe(member: MemberState) -> str:
     booking = member.booking
-    parts = [count(booking.cpus, "core"), f"{format_size(booking.memory_mib)} of RAM"]
+    parts = [
+        count(booking.cpus, "core") if booking.cpus else "shared cores",
+        f"{format_size(booking.memory_mib)} of RAM",
+    ]
     if member.gpus:
         share = f"{format_size(booking.gpu_memory_mib)} of " if booking.gpu_memory_mib else ""
         kind = "emulated GPU" if member.gpus[0].emulated else "GPU"
         parts.insert(0, f"{share}{kind} {','.join(str(gpu.index) for gpu in member.gpus)}")
-    return f"{booking.node} with {', '.join(parts)}"
+    turns = "; the GPU is oversubscribed, so its tenants take turns" if booking.oversubscribes else ""
+    return f"{booking.node} with {', '.join(parts)}{turns}"
 
 
 def describe_turn(turn_s: float | None) -> str:

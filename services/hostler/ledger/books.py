@@ -1,5 +1,6 @@
 """What is booked on one node."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from hostler.proto.job import Member
@@ -8,13 +9,16 @@ from hostler.proto.node import Gpu, NodeInfo
 
 @dataclass(slots=True)
 class Books:
-    """Placement tries its plans on a copy. `gpuless_cpus` are those of the `cpus` that go with no GPU."""
+    """Placement tries its plans on a copy. `gpuless_cpus` are those of the `cpus` that go with no GPU.
+
+    `memory_mib` includes the RAM that backs the tenants of oversubscribed cards.
+    """
 
     members: int = 0
     cpus: int = 0
     memory_mib: int = 0
     owners: dict[str, int] = field(default_factory=dict)  # GPU: job
-    tenants: dict[str, dict[int, int]] = field(default_factory=dict)  # GPU: job: MiB
+    tenants: dict[str, dict[int, Member]] = field(default_factory=dict)  # GPU: job: its booking
     ports: set[int] = field(default_factory=set)
     gpuless_cpus: int = 0
 
@@ -27,26 +31,37 @@ class Books:
         return uuid not in self.owners and uuid not in self.tenants
 
     def lent_mib(self, uuid: str) -> int:
-        return sum(self.tenants.get(uuid, {}).values())
+        return sum([tenant.gpu_memory_mib for tenant in self.tenants.get(uuid, {}).values()])
+
+    def pinned_mib(self, uuid: str) -> int:
+        return sum([tenant.gpu_memory_mib for tenant in self.tenants.get(uuid, {}).values() if tenant.pinned])
 
     def booked_mib(self, gpu: Gpu) -> int:
         return gpu.memory_mib if gpu.uuid in self.owners else self.lent_mib(gpu.uuid)
+
+    def ram_for(self, member: Member) -> int:
+        """What booking it would take: its own, and what it adds to the backing of its card."""
+        if not member.gpu_memory_mib:
+            return member.memory_mib
+        others = self.tenants.get(member.gpus[0], {}).values()
+        return member.memory_mib + _backing_mib([*others, member]) - _backing_mib(others)
 
     def fits(self, node: NodeInfo, member: Member) -> bool:
         memory_mib = {gpu.uuid: gpu.memory_mib for gpu in node.gpus}
         if len(memory_mib.keys() & member.gpus) != len(member.gpus):
             return False
         if member.gpu_memory_mib:
-            gpus_fit = all(
-                uuid not in self.owners and self.lent_mib(uuid) + member.gpu_memory_mib <= memory_mib[uuid]
+            beside = self.pinned_mib if member.oversubscribes else self.lent_mib
+            gpus_fit = len(member.gpus) == 1 and all(
+                uuid not in self.owners and beside(uuid) + member.gpu_memory_mib <= memory_mib[uuid]
                 for uuid in member.gpus
             )
         else:
             gpus_fit = all(self.is_free(uuid) for uuid in member.gpus)
         return (
             gpus_fit
-            and self.cpus + member.cpus <= node.cpus
-            and (not member.memory_mib or self.memory_mib + member.memory_mib <= node.memory_mib)
+            and (not member.cpus or self.cpus + member.cpus <= node.cpus)
+            and (not (ram_mib := self.ram_for(member)) or self.memory_mib + ram_mib <= node.memory_mib)
             and self.ports.isdisjoint(member.ports)
         )
 
@@ -54,20 +69,15 @@ class Books:
         self.members += 1
         self.cpus += member.cpus
         self.gpuless_cpus += 0 if member.gpus else member.cpus
-        self.memory_mib += member.memory_mib
+        self.memory_mib += self.ram_for(member)
         self.ports.update(member.ports)
         for uuid in member.gpus:
             if member.gpu_memory_mib:
-                self.tenants.setdefault(uuid, {})[job] = member.gpu_memory_mib
+                self.tenants.setdefault(uuid, {})[job] = member
             else:
                 self.owners[uuid] = job
 
     def remove(self, job: int, member: Member) -> None:
-        self.members -= 1
-        self.cpus -= member.cpus
-        self.gpuless_cpus -= 0 if member.gpus else member.cpus
-        self.memory_mib -= member.memory_mib
-        self.ports.difference_update(member.ports)
         for uuid in member.gpus:
             if member.gpu_memory_mib:
                 del self.tenants[uuid][job]
@@ -75,3 +85,14 @@ class Books:
                     del self.tenants[uuid]
             else:
                 del self.owners[uuid]
+        self.members -= 1
+        self.cpus -= member.cpus
+        self.gpuless_cpus -= 0 if member.gpus else member.cpus
+        self.memory_mib -= self.ram_for(member)
+        self.ports.difference_update(member.ports)
+
+
+def _backing_mib(tenants: Collection[Member]) -> int:
+    """Any of them may be parked. Those that do not oversubscribe fit together, so alone they need none."""
+    backed = any(tenant.backed for tenant in tenants)
+    return sum([tenant.gpu_memory_mib for tenant in tenants if not tenant.pinned]) if backed else 0

@@ -43,7 +43,7 @@ def preempt(state: State, event: e.Preempted) -> None:
         ):
             return
         attempt.asked, attempt.since = order.number, state.now
-        _rebook(state, first, order, parked=False)
+        _rebook(state, first, order, suspended=False)
         move(state, job, JobState.STOPPING)
         how = "it is to be suspended" if order.how == "suspend" else "should_stop() tells it to save and exit"
     elif stop := event.stop:
@@ -73,7 +73,7 @@ def answered(state: State, event: e.Answered) -> None:
         member.frozen_at, attempt.switch_s = at, answer.took_s
         job.preemptions += 1
         attempt.refusals.pop("suspend", None)
-        _rebook(state, member, order, parked=True)
+        _rebook(state, member, order, suspended=True)
         move(state, job, JobState.SUSPENDED)
         image = f"; {format_size(order.image_mib)} of RAM is booked for its GPU memory" * bool(
             order.image_mib
@@ -85,10 +85,10 @@ def answered(state: State, event: e.Answered) -> None:
         member.frozen_s += 0.0 if member.frozen_at is None else max(0.0, at - member.frozen_at)
         member.frozen_at, member.cores = None, event.cores
         attempt.since, attempt.switch_s = at, attempt.switch_s + answer.took_s
-        _rebook(state, member, None, parked=False)
+        _rebook(state, member, None, suspended=False)
     else:
         attempt.refusals[order.how] = replace(answer, at=state.now)
-        _rebook(state, member, None, parked=False)
+        _rebook(state, member, None, suspended=False)
         move(state, job, JobState.RUNNING)
         job.story.append(Line(state.now, "ran_on", f"it runs on: {answer.reason}"))
 
@@ -102,17 +102,17 @@ def resume(state: State, event: e.Resumed) -> None:
     if node.silent_since is not None or not node.books.fits(node.info, member.lacks):
         return
     assert member.make_way is not None
-    _rebook(state, member, replace(member.make_way, resume=True), parked=False)
+    _rebook(state, member, replace(member.make_way, resume=True), suspended=False)
     waited = format_duration(state.now - job.waiting_since)
     run(state, job, event.turn_s)
     turn = attempts.describe_turn(event.turn_s)
     job.story.append(Line(state.now, "resumed", f"after {waited}, on {attempts.describe(member)}{turn}"))
 
 
-def _rebook(state: State, member: MemberState, order: MakeWay | None, parked: bool) -> None:
+def _rebook(state: State, member: MemberState, order: MakeWay | None, suspended: bool) -> None:
     node = state.nodes[member.booking.node]
     node.books.remove(member.job, member.holds)
-    member.make_way, member.parked = order, parked
+    member.make_way, member.is_suspended = order, suspended
     node.books.add(member.job, member.holds)
     node.changed_seq = state.seq
 

@@ -58,8 +58,9 @@ class Size(NamedTuple):
 class MemberState:
     """`key` names the member to its agent. It is unique even if a restored ledger repeats a job id.
 
-    A member is `parked` while it is suspended and has no GPUs or cores booked. Its clock stands still for
-    longer: from `frozen_at` until its agent says that it runs again.
+    While it `is_suspended` it has no GPUs or cores booked. Its clock stands still for longer: from
+    `frozen_at` until its agent says that it runs again. That of a tenant which was ever parked stands at
+    `ran_s`, which is the last that its agent said.
     """
 
     key: str
@@ -71,9 +72,10 @@ class MemberState:
     launched_at: float | None = None
     cores: tuple[int, ...] = ()
     make_way: MakeWay | None = None
-    parked: bool = False
+    is_suspended: bool = False
     frozen_at: float | None = None
     frozen_s: float = 0.0
+    ran_s: float | None = None
     exit: Exit | None = None
 
     @property
@@ -86,7 +88,7 @@ class MemberState:
         """What it has in its node's books now."""
         if self.make_way is None:
             return self.booking
-        if self.parked:
+        if self.is_suspended:
             return self.suspended(self.make_way.image_mib)
         return replace(self.booking, memory_mib=self.booking.memory_mib + self.make_way.image_mib)
 
@@ -98,7 +100,7 @@ class MemberState:
     def awaits(self, answer: Answer) -> bool:
         """Whether this is the answer to its newest order, and not one that was heard before."""
         order = self.make_way
-        if order is None or order.number != answer.number or self.parked or self.exit:
+        if order is None or order.number != answer.number or self.is_suspended or self.exit:
             return False
         if order.resume:
             return answer.state == "resumed"
@@ -111,6 +113,8 @@ class MemberState:
     def run_s(self, now: float) -> float:
         if self.launched_at is None:
             return 0.0
+        if self.ran_s is not None:
+            return self.ran_s
         until = self.frozen_at if self.frozen_at is not None else self.exit.at if self.exit else now
         run_s = until - self.launched_at - self.frozen_s
         return run_s if run_s > 0 else 0.0
@@ -250,8 +254,10 @@ class Node:
 
     def is_stacked(self, gpus: Sequence[str]) -> bool:
         """Whether any of these has as many jobs suspended on it as it may."""
-        parked = [uuid for member in self.members.values() if member.parked for uuid in member.booking.gpus]
-        return any(parked.count(uuid) >= limits.SUSPENDED_PER_GPU for uuid in gpus)
+        under = [
+            uuid for member in self.members.values() if member.is_suspended for uuid in member.booking.gpus
+        ]
+        return any(under.count(uuid) >= limits.SUSPENDED_PER_GPU for uuid in gpus)
 
 
 @dataclass(slots=True)

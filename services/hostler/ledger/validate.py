@@ -46,7 +46,7 @@ def _state_of(job: Job, attempt: Attempt) -> JobState:
     first = attempt.members[0]
     if attempt.stop:
         return JobState.STOPPING
-    if first.parked:
+    if first.is_suspended:
         assert len(attempt.members) == 1, f"job {job.id} is a suspended gang"
         return JobState.SUSPENDED
     return JobState.STOPPING if first.make_way and not first.make_way.resume else JobState.RUNNING

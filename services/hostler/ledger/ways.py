@@ -134,6 +134,9 @@ def _suspension(job: Job, member: MemberState, report: Report) -> MakeWay | str:
         use = report.gpus.get(gpu.uuid, GpuUse())
         if why := use.fault or use.no_suspend:
             return f"GPU {gpu.index} of {report.node.name} cannot suspend it: {why}"
-        most_mib = share_mib or gpu.memory_mib
-        image_mib += most_mib if use.used_mib is None else min(most_mib, round(_IMAGE_MARGIN * use.used_mib))
+        # What is in use on a shared card says nothing of a tenant that is parked.
+        if share_mib or use.used_mib is None:
+            image_mib += share_mib or gpu.memory_mib
+        else:
+            image_mib += min(gpu.memory_mib, round(_IMAGE_MARGIN * use.used_mib))
     return MakeWay(number=attempt.asked + 1, how="suspend", image_mib=image_mib)

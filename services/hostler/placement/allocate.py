@@ -100,8 +100,10 @@ class _Pass:
             if job.id in state.suspended:
                 self._serve_alone(job, overdue=False)
                 continue
-            # Jobs of one queue fare alike, except in whether they may borrow room that is held.
-            kind = (job.queue, job.spec.preempt, job.spec.time_limit_s) if self._open_until else job.queue
+            # Jobs of one queue fare alike, except in whether they may borrow room that is held, or be parked.
+            by_preempt = self._open_until or job.queue.members[0].gpu_memory_mib
+            limit_s = job.spec.time_limit_s if self._open_until else None
+            kind = (job.queue, job.spec.preempt, limit_s) if by_preempt else job.queue
             if kind in tried or self._serve(job, overdue=False):
                 continue
             tried.add(kind)

@@ -15,6 +15,7 @@ from hostler.placement.pairing import Hunger
 from hostler.placement.topology import closest, spread
 from hostler.proto import limits
 from hostler.proto.job import Member, Shape
+from hostler.proto.messages import GpuUse
 from hostler.proto.node import Gpu, NodeInfo
 
 # Less than this does not count against a node, so that best fit decides among those that are much alike.
@@ -39,6 +40,8 @@ class Room:
     awaited: Mapping[str, int] = field(default_factory=dict)
     appetite: Appetite = _NO_APPETITE
     hunger: Hunger | None = None
+    uses: Mapping[str, GpuUse] = field(default_factory=dict)
+    oversubscribe: float = 1.0
     tried: "dict[Need, tuple[Fit, ...]]" = field(default_factory=dict)
     _most_gpus: int | None = None
 
@@ -69,6 +72,8 @@ class Room:
             self.awaited,
             self.appetite,
             self.hunger,
+            self.uses,
+            self.oversubscribe,
         )
 
     @property
@@ -85,6 +90,20 @@ class Room:
             return max(0, self.offers.get(gpu.index, 0) - self.books.lent_mib(gpu.uuid))
         return gpu.lendable_mib(self.reserve_mib) if self.books.is_free(gpu.uuid) else 0
 
+    def swaps(self, gpu: Gpu) -> bool:
+        return gpu.uuid in self.uses and self.uses[gpu.uuid].no_swap is None
+
+    def in_turns_mib(self, gpu: Gpu) -> int:
+        """What one more could have by taking turns with those that are not pinned."""
+        books, uuid = self.books, gpu.uuid
+        if self.offers is None or uuid in books.owners or not self.swaps(gpu):
+            return 0
+        if len(books.tenants.get(uuid, ())) >= limits.TENANTS_IN_TURNS:
+            return 0
+        pinned_mib = books.pinned_mib(uuid)
+        room_mib = self.offers.get(gpu.index, 0) - pinned_mib
+        return max(0, min(room_mib, pinned_mib + int(self.oversubscribe * room_mib) - books.lent_mib(uuid)))
+
 
 class Peak:
     """No node has more free than this. It spares a full cluster a search for every queue."""
@@ -96,11 +115,14 @@ class Peak:
     def rules_out(self, shape: Shape) -> bool:
         if shape.gpus > self.gpus or (shape.gpu_memory_mib and shape.gpu_memory_mib > self._gpu_memory_mib):
             return True
-        return shape.least_cpus > self._cpus or shape.memory_mib > self._memory_mib
+        coreless = shape.gpu_memory_mib and not shape.cpus
+        return (shape.least_cpus > self._cpus and not coreless) or shape.memory_mib > self._memory_mib
 
     @cached_property
     def _gpu_memory_mib(self) -> int:
-        return max([room.spare_mib(gpu) for room in self._rooms for gpu in room.gpus], default=0)
+        return max(
+            [max(r.spare_mib(gpu), r.in_turns_mib(gpu)) for r in self._rooms for gpu in r.gpus], default=0
+        )
 
     @cached_property
     def _cpus(self) -> int:
@@ -117,7 +139,8 @@ class Lack(IntEnum):
     CPUS = 3
     SPARE_CPUS = 4
     MEMORY = 5
-    PLACE = 6
+    BACKING = 6
+    PLACE = 7
 
 
 class Miss(NamedTuple):
@@ -137,6 +160,7 @@ class Need(NamedTuple):
     """What one member of a waiting job needs. One that is suspended needs its own `place` again.
 
     One without GPUs `spares_gpus` their cores. `kind` is set if it is known how hungry for cores it is.
+    A tenant that is `pinned` is never parked.
     """
 
     role: int
@@ -145,6 +169,7 @@ class Need(NamedTuple):
     place: Member | None = None
     spares_gpus: bool = False
     kind: str | None = None
+    pinned: bool = False
 
     def allows(self, node: NodeInfo) -> bool:
         return node.name == self.place.node if self.place else self.storage in (None, node.storage)
@@ -155,15 +180,20 @@ def miss(need: Need, room: Room) -> Miss | None:
     shape, info, books = need.shape, room.info, room.books
     if shape.gpus and (most := max(map(len, _free_by_model(need, room)), default=0)) < shape.gpus:
         return Miss(room, Lack.GPUS, most)
-    share_mib = shape.gpu_memory_mib
-    if share_mib and (most := max(map(room.spare_mib, _cards(need, room)), default=0)) < share_mib:
-        return Miss(room, Lack.GPU_MEMORY, most)
-    if (free_cpus := max(0, info.cpus - books.cpus)) < shape.least_cpus:
+    tenancies = _tenancies(need, room) if shape.gpu_memory_mib else []
+    if shape.gpu_memory_mib and not tenancies:
+        return Miss(
+            room, Lack.GPU_MEMORY, max([_most_mib(need, room, g) for g in _cards(need, room)], default=0)
+        )
+    least_cpus = min([member.cpus for _, member in tenancies]) if tenancies else shape.least_cpus
+    if (free_cpus := max(0, info.cpus - books.cpus)) < least_cpus:
         return Miss(room, Lack.CPUS, free_cpus)
     if need.spares_gpus and free_cpus - room.kept_cpus < shape.least_cpus:
         return Miss(room, Lack.SPARE_CPUS, max(0, free_cpus - room.kept_cpus))
     if (free_mib := max(0, info.memory_mib - books.memory_mib)) < shape.memory_mib:
         return Miss(room, Lack.MEMORY, free_mib)
+    if tenancies and not _affordable(tenancies, room):
+        return Miss(room, Lack.BACKING, free_mib)
     if need.place is None and books.members >= limits.JOBS_PER_NODE:
         return Miss(room, Lack.PLACE, 0)
     return None
@@ -176,6 +206,7 @@ def fit(need: Need, room: Room) -> Fit:
     shape, info, books = need.shape, room.info, room.books
     free = room.free_gpus
     gpus: list[Gpu] = []
+    member: Member | None = None
     share: float = shape.gpus
     cost: tuple[int, ...]
 
@@ -192,25 +223,30 @@ def fit(need: Need, room: Room) -> Fit:
         crowding = room.hunger.crowding(need.kind, gpus, info, books) if room.hunger and need.kind else 0
         cost = (len(free) == len(info.gpus), spread(gpus), crowding, len(free))
     elif shape.gpu_memory_mib:
-        roomy = [gpu for gpu in _cards(need, room) if room.spare_mib(gpu) >= shape.gpu_memory_mib]
-        card = min(
-            roomy,
-            key=lambda gpu: (gpu.emulated, awaited(gpu), gpu.uuid not in books.tenants, room.spare_mib(gpu)),
+        card, member = min(
+            _affordable(_tenancies(need, room), room),
+            key=lambda pair: (
+                pair[0].emulated,
+                pair[1].oversubscribes,
+                awaited(pair[0]),
+                *_sharing(room, *pair),
+            ),
         )
         gpus, share = [card], shape.gpu_memory_mib / card.memory_mib
-        cost = (card.uuid not in books.tenants, len(free) == len(info.gpus), room.spare_mib(card), len(free))
+        unshared, left = _sharing(room, card, member)
+        cost = (unshared, len(free) == len(info.gpus), left, len(free))
     else:
         # Cores beside a free GPU are worth more than cores elsewhere.
         cost = (bool(free), bool(info.gpus))
-    member = Member(
+    member = member or Member(
         role=need.role,
         node=info.name,
         gpus=tuple([gpu.uuid for gpu in gpus]),
-        gpu_memory_mib=shape.gpu_memory_mib,
         cpus=shape.cpus or _booked_share(room, share, len(free)),
         memory_mib=shape.memory_mib,
     )
-    first = (bool(gpus and gpus[0].emulated), sum(map(awaited, gpus)), _strands(room, free, share, member))
+    strands = 0 if member.oversubscribes else _strands(room, free, share, member)
+    first = (bool(gpus and gpus[0].emulated), member.oversubscribes, sum(map(awaited, gpus)), strands)
     return Fit(
         (*first, *cost, not books.members, info.cpus - books.cpus, info.memory_mib - books.memory_mib), member
     )
@@ -265,6 +301,53 @@ def _strands(room: Room, free: Sequence[Gpu], gpus: float, member: Member) -> in
     )
     after = stranded(left - gpus, cpus - member.cpus, memory_mib - member.memory_mib)
     return round((after - stranded(left, cpus, memory_mib)) / _LEAST_STRANDED_GPUS)
+
+
+def _most_mib(need: Need, room: Room, gpu: Gpu) -> int:
+    in_turns = need.place.oversubscribes if need.place else not need.pinned
+    return max(room.spare_mib(gpu), room.in_turns_mib(gpu) if in_turns else 0)
+
+
+def _tenancies(need: Need, room: Room) -> list[tuple[Gpu, Member]]:
+    """The cards that have the memory for a tenant, and its booking on each.
+
+    One that joins a shared card books no cores if it takes turns or none are free, or few could share one.
+    """
+    shape, share_mib, found = need.shape, need.shape.gpu_memory_mib, []
+    for gpu in (gpu for gpu in _cards(need, room) if _most_mib(need, room, gpu) >= share_mib):
+        over = room.spare_mib(gpu) < share_mib
+        joins = gpu.uuid in room.books.tenants and room.swaps(gpu)
+        coreless = joins and (over or room.books.cpus >= room.info.cpus)
+        cpus = 0 if coreless else _booked_share(room, share_mib / gpu.memory_mib, len(room.free_gpus))
+        member = Member(
+            role=need.role,
+            node=room.info.name,
+            gpus=(gpu.uuid,),
+            gpu_memory_mib=share_mib,
+            cpus=shape.cpus or cpus,
+            memory_mib=shape.memory_mib,
+            oversubscribes=over,
+            backed=over and not gpu.emulated,
+            pinned=need.pinned,
+        )
+        found.append((gpu, need.place or member))
+    return found
+
+
+def _affordable(tenancies: Iterable[tuple[Gpu, Member]], room: Room) -> list[tuple[Gpu, Member]]:
+    cpus, memory_mib = room.info.cpus - room.books.cpus, room.info.memory_mib - room.books.memory_mib
+    return [
+        (gpu, member)
+        for gpu, member in tenancies
+        if member.cpus <= max(0, cpus) and room.books.ram_for(member) <= max(0, memory_mib)
+    ]
+
+
+def _sharing(room: Room, gpu: Gpu, member: Member) -> tuple[bool, int]:
+    """A tenant fills a card that is shared already, or else joins the least contended."""
+    if member.oversubscribes:
+        return False, 100 * room.books.lent_mib(gpu.uuid) // gpu.memory_mib
+    return gpu.uuid not in room.books.tenants, room.spare_mib(gpu)
 
 
 def _cards(need: Need, room: Room) -> Sequence[Gpu]:

@@ -69,7 +69,16 @@ class Floor:
                 )
                 offered = None if offers is None else offers.capacity_mib.get(name, {})
                 self._bare[name] = Room(
-                    node.info, node.books, healthy, offered, reserve_mib, awaited, state.appetite, hunger
+                    node.info,
+                    node.books,
+                    healthy,
+                    offered,
+                    reserve_mib,
+                    awaited,
+                    state.appetite,
+                    hunger,
+                    report.gpus,
+                    offers.oversubscribe if offers else 1.0,
                 )
         self.rooms = dict(self._bare)
         stopping, running = JobState.STOPPING, JobState.RUNNING
@@ -92,7 +101,10 @@ class Floor:
         else:
             roles = [(n, role.shape) for n, role in enumerate(job.spec.roles) for _ in range(role.count)]
             storages = job.queue.storages or [None] * len(roles)
-            needs = [Need(*role, storage) for role, storage in zip(roles, storages, strict=True)]
+            pinned = bool(roles[0][1].gpu_memory_mib) and (job.spec.preempt == "never" or len(roles) > 1)
+            needs = [
+                Need(*role, storage, pinned=pinned) for role, storage in zip(roles, storages, strict=True)
+            ]
         if not job.size.gpus or self._static_cpus:
             ruled = tuple(map(self._ruled, needs))
             if ruled not in self._fit_ever:
@@ -171,7 +183,7 @@ class Floor:
                 other.job
                 for member in hold.members
                 for other in self.state.nodes[member.node].members.values()
-                if not other.parked
+                if not other.is_suspended
                 and (
                     other.job in hold.behind
                     or (not member.gpu_memory_mib and set(other.booking.gpus) & set(member.gpus))
@@ -195,7 +207,7 @@ class Floor:
         if not held and not leavers:
             return bare
         books = bare.books.copy()
-        present = {m.job: m for m in self.state.nodes[name].members.values() if not m.parked}
+        present = {m.job: m for m in self.state.nodes[name].members.values() if not m.is_suspended}
         for job in present.keys() & leavers.keys():
             _leave(books, present.pop(job), leavers[job], self.leaving.get(job) or 0)
         if not held:
@@ -212,7 +224,7 @@ class Floor:
         for job, member in held.items():
             for uuid in member.gpus:
                 if member.gpu_memory_mib:
-                    books.tenants.setdefault(uuid, {})[job] = member.gpu_memory_mib
+                    books.tenants.setdefault(uuid, {})[job] = member
                 else:
                     books.owners.setdefault(uuid, job)
         return bare.with_books(books)

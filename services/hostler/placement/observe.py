@@ -1,6 +1,6 @@
 """What in an agent's report is news to the ledger."""
 
-from hostler.ledger.state import Attempt, State
+from hostler.ledger.state import Attempt, MemberState, State
 from hostler.proto.events import Answered, Decision, Exited, Launched, NodeJoined, Progressed
 from hostler.proto.job import Progress
 from hostler.proto.messages import Report
@@ -8,6 +8,7 @@ from hostler.proto.messages import Report
 # Live progress travels in reports. The ledger has it only this coarsely, and at each exit.
 _PROGRESS_STEP = 0.05
 _PROGRESS_EVERY_S = 60.0
+_RUN_STEP_S = 5.0
 
 
 def observe(state: State, report: Report, now: float) -> list[Decision]:
@@ -22,7 +23,9 @@ def observe(state: State, report: Report, now: float) -> list[Decision]:
         if member.launched_at is None and seen.started_at is not None:
             news.append(Launched(member.job, attempt.number, member.index, seen.started_at, seen.cores))
         answer = seen.answer if seen.answer and member.awaits(seen.answer) and not attempt.stop else None
-        if seen.progress and (seen.exit or answer or _worth_recording(attempt, seen.progress, now)):
+        if seen.run_s is not None and (seen.exit or _has_run_on(member, seen.run_s)):
+            news.append(Progressed(member.job, attempt.number, seen.progress, seen.run_s))
+        elif seen.progress and (seen.exit or answer or _worth_recording(attempt, seen.progress, now)):
             news.append(Progressed(member.job, attempt.number, seen.progress))
         elif attempt.progress and not seen.progress and len(attempt.members) == 1 and not seen.exit:
             news.append(Progressed(member.job, attempt.number, None))  # it was only one epoch's bar
@@ -31,6 +34,10 @@ def observe(state: State, report: Report, now: float) -> list[Decision]:
         if seen.exit:
             news.append(Exited(member.job, attempt.number, member.index, seen.exit))
     return news
+
+
+def _has_run_on(member: MemberState, run_s: float) -> bool:
+    return member.ran_s is None or run_s - member.ran_s >= max(_RUN_STEP_S, _PROGRESS_STEP * member.ran_s)
 
 
 def _worth_recording(attempt: Attempt, progress: Progress, now: float) -> bool:

@@ -37,6 +37,8 @@ def _launch(state: State, job: Job, node: Node, member: MemberState) -> Launch:
         stop=Stop(spec.signal, spec.grace_s),
         signal_asked=spec.signal_asked,
         gang=_gang(state, job, member),
+        oversubscribes=booking.oversubscribes,
+        pinned=booking.pinned,
     )
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from hostler.ledger.books import Books
+from hostler.ledger.kinds import kind_of
 from hostler.ledger.state import Job, State
 from hostler.placement.cpus.allocator import Allocator
-from hostler.placement.cpus.seats import kind_of
 from hostler.proto.messages import Report
 from hostler.proto.node import Gpu, NodeInfo
 

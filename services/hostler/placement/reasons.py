@@ -109,5 +109,8 @@ def _describe(shape: Shape, miss: Miss) -> str:
         case Lack.MEMORY:
             free = f"{format_size(miss.free)} of {format_size(info.memory_mib)} free"
             return f"{format_size(shape.memory_mib)} of RAM: {info.name} has {free}"
+        case Lack.BACKING:
+            free = f"{format_size(miss.free)} of {format_size(info.memory_mib)} free"
+            return f"the RAM to park the tenants of a full GPU in: {info.name} has {free}"
         case Lack.PLACE:
             return f"a job to end: {info.name} runs its limit of {limits.JOBS_PER_NODE:,}"

@@ -121,7 +121,7 @@ class _Search:
         self._free: list[Candidate] = []
         self._lacking = need.shape.gpus - floor.idle_gpus(node)
         for member in floor.state.nodes[node].members.values() if taken or node in floor.leaving_gpus else ():
-            if not member.parked and (member.job in floor.leaving or member.job in taken):
+            if not member.is_suspended and (member.job in floor.leaving or member.job in taken):
                 self._free.append(
                     taken.get(member.job) or Candidate(member.job, floor.leaving[member.job], 0.0, 0.0)
                 )

@@ -79,7 +79,7 @@ class Cpus:
             report.cpu_uses.clear()
             report.cpu_uses.update(host.uses(now))
         grants = self.allocator.grants(node, report, now)
-        members = [m for m in node.members.values() if m.job in self._models and not m.parked]
+        members = [m for m in node.members.values() if m.job in self._models and not m.is_suspended]
         from_s = {member.key: self._agents.works_from(member.job) for member in members}
         models = {m.key: self._model(m) if from_s[m.key] <= now else STARTING for m in members}
         was = host.rates

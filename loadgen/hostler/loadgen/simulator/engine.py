@@ -57,7 +57,7 @@ class Engine:
         policy = config.placement.cpu_policy
         self._cpus = Cpus(self._state, self._agents, policy, setup.cpus, setup.seed) if setup.cpus else None
         self._changed: dict[str, None] = {}
-        self._offers = offer(self._state, self._agents.reports, config.broker.reserve)
+        self._offers = offer(self._state, self._agents.reports, config.broker)
         self._ranks = KeptRanks(self._state, config.ranker, self._agents, oracle, thorough)
         # The oracle alone can tell new jobs of one queue apart, so it has to see them all.
         self._head = MOST_RANKED if oracle else 2 * _MOST_STARTS

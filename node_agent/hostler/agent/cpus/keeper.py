@@ -124,7 +124,7 @@ def _share(charge: Charge, kept: _Kept, scale: float) -> None:
     if cgroup and share != kept.share:
         cgroup.share(*share)
         kept.share = share
-    threads = grant.threads if grant else charge.brief.launch.cpus
+    threads = grant.threads if grant else max(1, charge.brief.launch.cpus)
     if threads != kept.threads:
         write_atomically(charge.directory.cpus, b"%d\n" % threads)
         kept.threads = threads

@@ -50,12 +50,15 @@ def lay_out(slots: Sequence[Core], claims: Sequence[Claim]) -> dict[str, Place]:
     give(granted, [min(claim.own, claim.booked) for claim in granted])
     give(granted, [claim.own for claim in granted])
     common = [core for slot, core in enumerate(slots) if slot not in taken]
-    crowded = _crowded(slots, claims, {slot for claim in fixed for slot in own[claim.key]})
+    asked_for = {slot for claim in fixed for slot in own[claim.key]}
+    pool = [core for slot, core in enumerate(slots) if slot not in asked_for]
+    crowded = _crowded(slots, claims, asked_for)
     places = {}
     for claim in claims:
-        cores = {slots[slot].id for slot in own[claim.key]} | _reached(claim, common, crowded)
+        among = pool if claim.grant and claim.grant.reach == "pool" else common
+        cores = {slots[slot].id for slot in own[claim.key]} | _reached(claim, among, crowded)
         # None may be free if the node was restarted with fewer cores after this member was booked.
-        cores = cores or {slots[slot].id for slot in pick(slots, (), claim.booked, claim.near)}
+        cores = cores or {slots[slot].id for slot in pick(slots, (), max(1, claim.booked), claim.near)}
         places[claim.key] = Place(tuple(sorted(own[claim.key])), tuple(sorted(cores)))
     return places
 

@@ -91,8 +91,10 @@ class EmulatedCalls:
                     card.lock(pid, self._timeout_s)
                 elif move == "Restore":
                     card.restore(pid)
+                elif move == "Checkpoint":
+                    card.checkpoint(pid)
                 else:
-                    card.set_state(pid, emulator.CHECKPOINTED if move == "Checkpoint" else emulator.RUNNING)
+                    card.set_state(pid, emulator.RUNNING)
         except TimeoutError:
             raise DriverError.of(f"the emulated {move}", NOT_READY) from None
         except emulator.OutOfGpuMemoryError:

@@ -7,7 +7,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -20,7 +20,7 @@ from hostler.proto.units import format_size
 # A job may start another CUDA process while its first are being moved.
 _ROUNDS = 3
 _FREED_WITHIN_S = 2.0
-_RESTORE_MARGIN_MIB = 256
+RESTORE_MARGIN_MIB = 256
 # What a card may show as used with no process on it.
 _IDLE_MIB = 128
 
@@ -57,30 +57,57 @@ class Mover:
         self._by_pid = True
         self._free_mib: list[int] = []
 
-    def out(self, most_mib: int, check_ram: Callable[[int], None] = lambda _: None) -> None:
+    @property
+    def frozen(self) -> bool:
+        return self._frozen
+
+    @property
+    def has_users(self) -> bool:
+        """Whether any process that was locked or moved out is still alive."""
+        return any(map(tree.is_alive, self._moved))
+
+    def lock(self) -> None:
+        """Its GPU calls block, and its memory stays. After a NotNowError, `back` undoes whatever was done."""
+        with _refusing():
+            self._lock()
+
+    def out(
+        self, most_mib: int, check_ram: Callable[[int], None] = lambda _: None, freeze: bool = True
+    ) -> None:
         """After a NotNowError, `back` undoes whatever was done."""
-        try:
+        with _refusing():
             for _ in range(_ROUNDS):
-                if (left_mib := self._round(most_mib, check_ram)) is None:
-                    return
                 self.thaw()
-        except DriverError as error:
-            raise NotNowError(str(error), lasting=error.code != NOT_READY) from None
+                if (left_mib := self._round(most_mib, check_ram, freeze)) is None:
+                    return
+            self.thaw()
         raise NotNowError(f"{format_size(left_mib or 0)} of GPU memory stayed in use", lasting=True)
 
     def back(self) -> None:
         """It can be repeated after a NotNowError, and takes up each process in the state that it is in."""
-        try:
+        self.restore()
+        self.unlock()
+
+    def restore(self) -> None:
+        with _refusing():
             self._check_room()
             self.thaw()
             for process in self._moved:
                 self._restore(process)
+
+    def unlock(self) -> None:
+        with _refusing():
             for process in self._moved:
                 if self._state(process) == ProcessState.LOCKED:
                     self._move("Unlock", process)
-        except DriverError as error:
-            raise NotNowError(str(error)) from None
         self._moved, self._free_mib = {}, []
+
+    def is_out(self) -> bool:
+        """False if the driver does not tell."""
+        with contextlib.suppress(DriverError):
+            alive = filter(tree.is_alive, self._moved)
+            return self._frozen or all(self._state(each) == ProcessState.CHECKPOINTED for each in alive)
+        return False
 
     def thaw(self) -> None:
         if self._frozen:
@@ -94,14 +121,23 @@ class Mover:
     def _together(self, sizes: Iterable[list[int]]) -> list[int]:
         return [sum(each) if self._by_pid else max(each) for each in zip(*filter(None, sizes), strict=True)]
 
-    def _round(self, most_mib: int, check_ram: Callable[[int], None]) -> int | None:
-        """None if the job is out, and otherwise the GPU memory that it still has."""
-        users = [p for p in self._processes() if p not in self._moved and self._state(p) is not None]
+    def _lock(self) -> list[psutil.Process]:
+        """Returns the processes that are on the card."""
+        states = {process: self._state(process) for process in self._processes()}
+        users = [
+            process for process, state in states.items() if state not in (None, ProcessState.CHECKPOINTED)
+        ]
         if any(map(_runs_nccl, users)):
             raise NotNowError("it uses NCCL, which does not survive being suspended", lasting=True)
         for process in users:
             self._moved[process] = []
-            self._move("Lock", process)
+            if states[process] != ProcessState.LOCKED:
+                self._move("Lock", process)
+        return users
+
+    def _round(self, most_mib: int, check_ram: Callable[[int], None], freeze: bool) -> int | None:
+        """None if the job is out, and otherwise the GPU memory that it still has."""
+        users = self._lock()
         before = self._calls.memory()
         # In a container NVML may give the host's process ids, and then all that is used counts as the job's.
         named = any(process.pid in (card.holders or {}) for card in before for process in self._moved)
@@ -120,8 +156,9 @@ class Mover:
         check_ram(sum(self._together(self._moved[process] for process in users)))
         for process in users:
             self._move("Checkpoint", process)
-        self._frozen = True
-        tree.freeze(self._processes, self._cgroup)
+        if freeze:
+            self._frozen = True
+            tree.freeze(self._processes, self._cgroup)
         pids = {process.pid for process in self._processes()} if by_pid else None
         deadline = time.monotonic() + _FREED_WITHIN_S
         while True:
@@ -143,9 +180,9 @@ class Mover:
         needs_mib = self._together(out)
         for index, card in enumerate(self._calls.memory() if needs_mib else ()):
             need_mib = needs_mib[index] - (0 if self._by_pid else _IDLE_MIB)
-            if self._calls.real and self._free_mib:
+            if self._calls.real and self._alone and self._free_mib:
                 # A margin, unless the job filled the card so well that there never was one.
-                need_mib = max(need_mib, min(need_mib + _RESTORE_MARGIN_MIB, self._free_mib[index]))
+                need_mib = max(need_mib, min(need_mib + RESTORE_MARGIN_MIB, self._free_mib[index]))
             if card.free_mib < need_mib:
                 has, needs = format_size(card.free_mib), format_size(need_mib)
                 raise NotNowError(f"GPU {card.number} has {has} free, and it needs {needs}")
@@ -171,6 +208,14 @@ class Mover:
         except DriverError:
             if tree.is_alive(process):
                 raise
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except DriverError as error:
+        raise NotNowError(str(error), lasting=error.code != NOT_READY) from None
 
 
 def _held_mib(card: CardMemory, pids: Collection[int] | None) -> int | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from hostler.ledger.state import MemberState, Node, State
+from hostler.placement.cpus import grants
 from hostler.placement.cpus.memory import Memory
 from hostler.placement.cpus.node import NodeCpus
 from hostler.placement.cpus.seats import table_of
@@ -35,10 +36,12 @@ class Allocator:
         def progress_of(key: str) -> Progress | None:
             return seen.progress if (seen := report.members.get(key)) else None
 
-        self.nodes[name].step(
-            table_of(self._state, node, report.cpu_control), report.cpu_uses, progress_of, now
-        )
-        return self.nodes[name].grants
+        table = table_of(self._state, node, report.cpu_control)
+        self.nodes[name].step(table, report.cpu_uses, progress_of, now)
+        coreless = {
+            key: grants.pooled(table, m.gpu_share) for key, m in node.members.items() if not m.booking.cpus
+        }
+        return self.nodes[name].grants | coreless
 
     def track(self, member: MemberState) -> Track | None:
         """There is none of a member that ended before it was measured."""

@@ -29,6 +29,12 @@ def shared(table: Table, track: Track) -> Grant:
     return Grant(cores=track.even, weight=track.even, threads=threads, reach="any")
 
 
+def pooled(table: Table, gpus: float) -> Grant:
+    """For a tenant with no cores booked. It computes while those that have some are parked."""
+    cpus = gpus * table.cpus / max(1, table.gpus)
+    return Grant(cores=0.0, weight=cpus * table.slot, threads=max(1, round(cpus)), reach="pool")
+
+
 def adaptive(table: Table, track: Track, cores: float) -> Grant:
     """With weights, the kernel hands on at once whatever a member leaves unused."""
     base, want, reading = max(track.even, cores), track.want.cores, track.reading

@@ -1,16 +1,11 @@
 """A node's members as the CPU allocator sees them, and the even share of each."""
 
-import functools
-import hashlib
-import re
 from typing import NamedTuple
 
+from hostler.ledger.kinds import kind_of
 from hostler.ledger.state import Job, MemberState, Node, State
 from hostler.proto.cpus import CpuControl
 from hostler.proto.job import JobState
-
-# Not the digits within a word, which tell resnet18 from resnet50.
-_NUMBER = re.compile(r"(?<![\w.])(?<!\w-)[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?!\w)")
 
 
 class Seat(NamedTuple):
@@ -56,9 +51,9 @@ class Table(NamedTuple):
 
 
 def table_of(state: State, node: Node, control: CpuControl) -> Table:
-    members = node.members.values()
-    seats = tuple([_seat(state.jobs[member.job], member) for member in members if not member.parked])
-    away = tuple([member.key for member in members if member.parked])
+    members = [member for member in node.members.values() if member.booking.cpus]
+    seats = tuple([_seat(state.jobs[member.job], member) for member in members if not member.is_suspended])
+    away = tuple([member.key for member in members if member.is_suspended])
     return Table(node.info.cpus, len(node.info.gpus), control, seats, away)
 
 
@@ -74,19 +69,6 @@ def even_shares(table: Table) -> dict[str, float]:
     if not table.control.weights:
         shares = {key: int(share + 1e-6) for key, share in shares.items()}
     return {key: table.slot * share for key, share in shares.items()}
-
-
-def kind_of(job: Job, role: int) -> str:
-    """Jobs are of one kind if one user runs one command in one directory, whatever numbers it is given."""
-    spec, shape = job.spec, job.spec.roles[role].shape
-    form = (bool(shape.gpu_memory_mib), len(job.queue.members) > 1)
-    return _kind(spec.user, spec.workdir, spec.roles[role].command, form)
-
-
-@functools.lru_cache(maxsize=4096)
-def _kind(user: str, workdir: str | None, command: str | tuple[str, ...], form: tuple[bool, bool]) -> str:
-    text = _NUMBER.sub("0", command if isinstance(command, str) else " ".join(command))
-    return hashlib.sha256(ascii((user, workdir, text, form)).encode()).hexdigest()[:24]
 
 
 def _seat(job: Job, member: MemberState) -> Seat:

@@ -1,0 +1,68 @@
+"""`hostler gpus`."""
+
+from typing import TYPE_CHECKING
+
+from hostler.cli import terminal
+from hostler.cli.terminal import JsonFlag, cell, print_json, say, table
+from hostler.client import Client, NodeGpu, Tenant
+from hostler.proto.text import count, listed
+from hostler.proto.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_WIDTH = 16
+_PLACES = ("running", "locked", "parked")
+_MARKS = dict(zip(_PLACES, (("#", "green"), ("=", "yellow"), ("-", "dim")), strict=True))
+
+
+def gpus(as_json: JsonFlag = False) -> None:
+    """Show each GPU's slots: who is resident or parked, and how often each was swapped."""
+    nodes = Client().nodes()
+    cards = [(node.name, gpu) for node in nodes for gpu in node.gpus]
+    if as_json:
+        print_json({"nodes": [{"name": node.name, "gpus": node.gpus} for node in nodes]})
+    elif cards:
+        terminal.show(*(part for name, gpu in cards for part in _card(name, gpu)))
+    else:
+        say("No node has a GPU.")
+
+
+def _card(node: str, gpu: NodeGpu) -> list["RenderableType"]:
+    title = cell(f"{node} GPU {gpu.index}: {gpu.model}, {format_size(gpu.memory_mib)}", "bold")
+    title.append(cell(f"; {'; '.join(filter(None, _facts(gpu)))}", "not bold"))
+    tenants = sorted(gpu.tenants, key=lambda t: (_PLACES.index(t.place), t.before is None, t.before, t.job))
+    rows = [_row(tenant, gpu.memory_mib) for tenant in tenants]
+    return (
+        [title, table(["JOB", "SLOT", "SHARE", "PEAK", "BUSY", "SWAPS", "STATE"], rows), ""]
+        if rows
+        else [title]
+    )
+
+
+def _facts(gpu: NodeGpu) -> list[str | None]:
+    if gpu.shared:
+        swaps = count(sum(tenant.swaps for tenant in gpu.tenants), "swap")
+        use = f"{format_size(gpu.memory_booked_mib)} lent to {count(len(gpu.jobs), 'tenant')}, {swaps}"
+    else:
+        use = f"held by {listed('job', gpu.jobs)}" if gpu.jobs else "free"
+    turns = f"turns of {format_duration(gpu.turn_s or 0)}, and waits of at most {format_duration(gpu.most_wait_s or 0)}"
+    return [
+        use,
+        turns if gpu.turn_s else None,
+        f"{listed('job', gpu.suspended)} suspended" if gpu.suspended else None,
+        gpu.fault or (gpu.no_oversubscribe and f"shares only what fits: {gpu.no_oversubscribe}"),
+    ]
+
+
+def _row(tenant: Tenant, card_mib: int) -> tuple[object, ...]:
+    """The slot is drawn on a bar that stands for the card."""
+    mark, colour = _MARKS[tenant.place]
+    bar = "?"
+    if tenant.slot_mib is not None:
+        start = min(_WIDTH - 1, round(_WIDTH * tenant.slot_mib / card_mib))
+        end = round(_WIDTH * (tenant.slot_mib + tenant.share_mib) / card_mib)
+        bar = f"[{' ' * start + mark * max(1, end - start):{_WIDTH}.{_WIDTH}}]"
+    busy = "-" if tenant.utilisation_percent is None else f"{tenant.utilisation_percent}%"
+    sizes = map(format_size, (tenant.share_mib, tenant.peak_mib))
+    return tenant.job, cell(bar, colour), *sizes, busy, tenant.swaps, tenant.reason

@@ -1,0 +1,64 @@
+"""A member's processes as one thing to move off its GPUs and back, with the RAM that this takes."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+from hostler.agent import tree
+from hostler.agent.directory import Brief
+from hostler.agent.suspend.calls import Calls, EmulatedCalls
+from hostler.agent.suspend.cuda import CudaCalls
+from hostler.agent.suspend.mover import Mover, NotNowError
+from hostler.proto.units import format_size
+
+
+class Body:
+    """That of a job whose cards are its own. Its methods may raise what a Mover's do."""
+
+    def __init__(self, brief: Brief) -> None:
+        self._brief = brief
+        self._calls = _calls_for(brief)
+        self._mover = Mover(self._calls, self.processes, brief.cgroup, not brief.launch.gpu_memory_mib)
+
+    def processes(self) -> list[psutil.Process]:
+        return [process for process in tree.descendants() if process.pid != self._calls.helper_pid]
+
+    def suspend(self, image_mib: int) -> None:
+        self._lend_ram(image_mib)
+        self._mover.out(image_mib, self._check_ram_for_two)
+
+    def resume(self) -> None:
+        self._mover.back()
+        self._lend_ram(0)
+
+    def thaw(self) -> None:
+        self._mover.thaw()
+
+    def rest(self) -> None:
+        """No move is due for now."""
+        self._calls.close()
+
+    def _lend_ram(self, image_mib: int) -> None:
+        """The driver keeps the image in the job's own processes, where it counts against their limit."""
+        if self._brief.cgroup:
+            with contextlib.suppress(OSError):
+                self._brief.cgroup.resize(self._brief.launch.memory_mib + image_mib)
+
+    def _check_ram_for_two(self, size_mib: int) -> None:
+        """A job that named no `memory` uses more than is booked, and the next one may do the same."""
+        self._check_ram(size_mib + (0 if self._brief.launch.memory_asked else tree.own_mib(self.processes())))
+
+    def _check_ram(self, needed_mib: int) -> None:
+        if self._brief.launch.gpus and not self._calls.real:
+            return
+        if (free_mib := psutil.virtual_memory().available >> 20) < needed_mib:
+            has, needs = format_size(free_mib), format_size(needed_mib)
+            raise NotNowError(f"the node has {has} of RAM unused, and it would be safe with {needs}")
+
+
+def _calls_for(brief: Brief) -> Calls:
+    uuids = brief.launch.gpus
+    if uuids and brief.emulator_dir is None:
+        return CudaCalls(uuids, brief.driver_timeout_s)
+    return EmulatedCalls([Path(brief.emulator_dir or "", uuid) for uuid in uuids], brief.driver_timeout_s)

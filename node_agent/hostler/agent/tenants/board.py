@@ -1,0 +1,76 @@
+"""The files by which the agent and the shims of one shared card agree. They are a stored format.
+
+UUID/plan.json   the broker's newest plan, written by the agent
+UUID/KEY.json    a tenant's seat, written by its shim
+UUID.lock        held by whoever is bringing memory onto the card
+"""
+
+import contextlib
+import fcntl
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from hostler.agent.directory import MemberDir
+from hostler.agent.tenants.rules import Seat
+from hostler.proto.files import write_atomically
+from hostler.proto.messages import EXPIRY_S
+from hostler.proto.tenants import CardPlan
+
+
+class Posted(Struct, frozen=True):
+    plan: CardPlan
+    at: float
+
+    @property
+    def is_fresh(self) -> bool:
+        return 0 <= time.monotonic() - self.at < EXPIRY_S
+
+
+class Board:
+    """`members` is the folder of the members' directories."""
+
+    def __init__(self, members: Path, uuid: str) -> None:
+        self._members = members
+        self._path = members / uuid
+        self._lock = members / f"{uuid}.lock"
+
+    def post(self, plan: CardPlan) -> None:
+        self._write("plan", Posted(plan, time.monotonic()))
+
+    def posted(self) -> Posted | None:
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode((self._path / "plan.json").read_bytes(), type=Posted)
+        return None
+
+    def sit(self, key: str, seat: Seat) -> None:
+        self._write(key, seat)
+
+    def seat(self, key: str) -> Seat | None:
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+            return msgspec.json.decode((self._path / f"{key}.json").read_bytes(), type=Seat)
+        return None
+
+    def seats(self) -> dict[str, Seat]:
+        """Those whose shims are alive. The others are removed."""
+        seats = {}
+        for path in self._path.glob("[0-9]*.json"):
+            if not MemberDir(self._members / path.stem).shim_alive:
+                path.unlink(missing_ok=True)
+            elif seat := self.seat(path.stem):
+                seats[path.stem] = seat
+        return seats
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Or two could each find the same memory free."""
+        with self._lock.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def _write(self, name: str, value: Posted | Seat) -> None:
+        self._path.mkdir(exist_ok=True)
+        write_atomically(self._path / f"{name}.json", msgspec.json.encode(value))

@@ -1,0 +1,77 @@
+"""What a tenant's shim decides by itself: whether there is room to come in, and what to do without a plan."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+from hostler.proto.tenants import TURN_OVER_SWITCH, Place
+from hostler.proto.units import format_size
+
+# Without a plan, a tenant that finds no room for so many turns goes to the end of the line.
+GIVES_UP_AFTER = 4
+
+
+class Seat(Struct, frozen=True, kw_only=True):
+    """What a shim tells the agent, and the other shims of its card. Times are by the monotonic clock.
+
+    It has been at its `place` `since`, and has been `away_s` in all before that. One that is `frozen` has no
+    CUDA process. A `suspended` one waits for no turn. The rest is as in a TenantUse.
+    """
+
+    shim_pid: int
+    share_mib: int
+    place: Place = "parked"
+    since: float
+    moving: bool = False
+    frozen: bool = False
+    suspended: bool = False
+    pinned: bool = False
+    away_s: float = 0.0
+    swaps: int = 0
+    switch_s: float = 0.0
+    blocked: str | None = None
+    stuck: str | None = None
+
+    @property
+    def claims(self) -> bool:
+        """From before the first byte of it comes in, until after the last has gone."""
+        return self.place != "parked" or self.moving
+
+    def away_by(self, now: float) -> float:
+        return self.away_s + (0.0 if self.place == "running" else max(0.0, now - self.since))
+
+
+def lacks_room(
+    need_mib: int, free_mib: int, neighbours: Iterable[tuple[int, int]], margin_mib: int
+) -> str | None:
+    """Why a tenant may not come in. `neighbours` are the share of each that claims one, and what it holds.
+
+    What they have not taken of their shares is not free, as they may take it in the middle of a restore.
+    """
+    neighbours = list(neighbours)
+    free_mib -= sum(max(0, share_mib - held_mib) for share_mib, held_mib in neighbours)
+    need_mib += margin_mib if neighbours else 0
+    if free_mib >= need_mib:
+        return None
+    return f"its GPU has {format_size(max(0, free_mib))} free, and it needs {format_size(need_mib)}"
+
+
+def unplanned(key: str, seats: Mapping[str, Seat], turn_s: float, now: float) -> Place:
+    """The tenant that has waited longest comes in, and those that have had a turn make room one by one.
+
+    Every shim of the card works this out alike, so turns go on without the broker, and without the agent.
+    """
+    waiting = [(seat.since, k) for k, seat in seats.items() if not seat.claims and not seat.suspended]
+    first = min(waiting)[1] if waiting else None
+    if not seats[key].claims:
+        return "running" if key == first else "parked"
+    if first is None or not seats[first].blocked or any(seat.moving for seat in seats.values()):
+        return "running"
+    done = [
+        (seat.since, k)
+        for k, seat in seats.items()
+        if seat.claims
+        and not (seat.pinned or seat.stuck)
+        and now - seat.since >= max(turn_s, TURN_OVER_SWITCH * seat.switch_s)
+    ]
+    return "parked" if done and min(done)[1] == key else "running"

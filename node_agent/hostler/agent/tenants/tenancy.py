@@ -1,0 +1,267 @@
+"""A tenant's shim keeps it where the plan wants it, as far as there is room. It does so in a thread.
+
+The shim outlives the agent, so no move is left half done, and without a fresh plan the turns still go on.
+"""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from hostler.agent import tree
+from hostler.agent.directory import Brief, MemberDir
+from hostler.agent.suspend.body import Body
+from hostler.agent.suspend.calls import DriverError
+from hostler.agent.suspend.mover import NotNowError, RuinedError
+from hostler.agent.tenants import rules
+from hostler.agent.tenants.board import Board
+from hostler.agent.tenants.rules import Seat
+from hostler.proto.tenants import Place
+
+_LOOK_EVERY_S = 0.25
+_STRAYS_EVERY_S = 1.0
+_STUCK_FOR_S = 30.0
+_FOR_EVER = float("inf")
+
+
+class Tenancy(Body):
+    """`ruined` says why the job has to be ended. `rested_s` is how long it was parked for being idle.
+
+    An emulated card has a gate, which keeps out a process that has not used it yet. A real one has none, so
+    there a tenant starts only when it has room, and is frozen if it is parked without a CUDA process.
+    """
+
+    def __init__(self, directory: MemberDir, brief: Brief, on_change: Callable[[], None]) -> None:
+        super().__init__(brief)
+        launch = brief.launch
+        self.ruined: str | None = None
+        self.rested_s = 0.0
+        self.seat = Seat(
+            shim_pid=os.getpid(),
+            share_mib=launch.gpu_memory_mib,
+            since=time.monotonic(),
+            frozen=self._calls.real,
+            pinned=launch.pinned,
+        )
+        self._key = directory.key
+        self._board = Board(directory.path.parent, launch.gpus[0])
+        self._on_change = on_change
+        self._gate = None if self._calls.real else directory.gate.open("a")
+        self._moving = threading.Lock()
+        self._woken = threading.Event()
+        self._written: Seat | None = None
+        self._new = True
+        self._stopping = self._ended = False
+        self._looked_at = self._strays_at = self.seat.since
+        self._stuck_until = self._out_s = 0.0
+        self._blocked_since = _FOR_EVER
+        self._shut_gate(True)
+
+    @property
+    def may_start(self) -> bool:
+        return self.seat.place == "running" or not self._calls.real
+
+    def start(self) -> None:
+        """Until the job has been forked, the shim calls `step` itself."""
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self) -> None:
+        """From here on it is not frozen, so that it can take its signal."""
+        self._stopping = True
+        self.wake()
+
+    def end(self) -> None:
+        self._ended = True
+
+    def step(self) -> None:
+        with self._moving:
+            try:
+                self._step()
+            except OSError:  # The disk may be full. A claim that is not written is not acted on.
+                pass
+            except RuinedError as error:
+                self._ruin(str(error))
+            except Exception as error:  # nobody knows in what state the job is, so it must not hang there
+                self._ruin(f"Hostler failed: {error!r}")
+
+    def suspend(self, image_mib: int) -> None:
+        with self._moving:
+            self._park(freeze=True)
+            self._sit(suspended=True)
+
+    def resume(self) -> None:
+        """It waits for room like any tenant that is parked."""
+        with self._moving:
+            self._sit(suspended=False)
+            if self._mover.has_users or not self._calls.real:
+                self._mover.thaw()
+        self.wake()
+
+    def thaw(self) -> None:
+        self.stop()
+
+    def rest(self) -> None:
+        """The helper is kept, as the next turn may come at any time."""
+
+    def _run(self) -> None:
+        while not (self._ended or self.ruined):
+            self.step()
+            self._woken.wait(1.0 if self.seat.place == "running" else _LOOK_EVERY_S)
+            self._woken.clear()
+
+    def _step(self) -> None:
+        now = time.monotonic()
+        span_s, self._looked_at = now - self._looked_at, now
+        self._sit(stuck=self.seat.stuck if now < self._stuck_until else None)
+        if self._stopping:
+            self._mover.thaw()
+        if self.seat.suspended:
+            return
+        wanted, idle = self._wanted(now)
+        self.rested_s += span_s * (idle and self.seat.place == "parked")
+        with contextlib.suppress(NotNowError):  # which its seat then tells of
+            if self.seat.moving or (self.seat.place == "parked" and wanted != "parked"):
+                self._come_in(now)
+            elif self.seat.place == "parked":
+                self._sit(blocked=None)
+                self._blocked_since = _FOR_EVER
+                self._keep_off()
+                self._catch_strays(now)
+            self._go("running" if self.seat.stuck else wanted)
+
+    def _wanted(self, now: float) -> tuple[Place, bool]:
+        """And whether that is for being idle. A new tenant that was booked to fit waits for no plan."""
+        posted, seat = self._board.posted(), self.seat
+        plan = posted.plan if posted and posted.is_fresh else None
+        if slot := next((slot for slot in plan.slots if slot.key == self._key), None) if plan else None:
+            return slot.place, slot.idle
+        if self._new and not self._brief.launch.oversubscribes:
+            return "running", False
+        if plan:
+            return seat.place, False
+        if now - self._blocked_since > rules.GIVES_UP_AFTER * self._brief.turn_s:
+            self._blocked_since = _FOR_EVER
+            self._sit(place="parked")
+        return rules.unplanned(
+            self._key, self._board.seats() | {self._key: seat}, self._brief.turn_s, now
+        ), False
+
+    def _go(self, wanted: Place) -> None:
+        if wanted == self.seat.place or self.seat.place == "parked" or self.seat.moving:
+            return
+        if wanted == "parked":
+            self._park(freeze=False)
+        elif wanted == "locked":
+            self._shut_gate(True)
+            self._or_undo(self._mover.lock)
+            self._sit(place="locked")
+        else:
+            self._mover.unlock()
+            self._lend_ram(0)
+            self._shut_gate(False)
+            self._sit(place="running")
+
+    def _come_in(self, now: float) -> None:
+        """As far as being locked. A restore that was begun keeps its claim, and is tried until it is done."""
+        try:
+            if not self.seat.moving:
+                with self._board.alone():
+                    self._claim()
+            began = time.monotonic()
+            self._mover.restore()
+        except NotNowError as error:
+            self._blocked_since = min(now, self._blocked_since)
+            self._sit(blocked=str(error), moving=self.seat.moving and not self._mover.is_out())
+            raise
+        switch_s = self._out_s and self._out_s + time.monotonic() - began
+        self._new, self._blocked_since = False, _FOR_EVER
+        self._sit(place="locked", moving=False, frozen=False, blocked=None, switch_s=switch_s)
+
+    def _claim(self) -> None:
+        """The one guard: whatever the plan says, no memory comes onto the card without room for it."""
+        brief = self._brief
+        others = [seat for key, seat in self._board.seats().items() if seat.claims and key != self._key]
+        if self._new and not brief.launch.oversubscribes:  # so its node may have no driver to ask
+            free_mib, held, margin_mib = brief.card_mib, Counter[int](), 0
+        else:
+            free_mib, held = self._memory([seat.shim_pid for seat in others])
+            margin_mib = brief.margin_mib
+        neighbours = [(seat.share_mib, held[seat.shim_pid]) for seat in others]
+        if why := rules.lacks_room(self.seat.share_mib, free_mib, neighbours, margin_mib):
+            raise NotNowError(why)
+        self._board.sit(self._key, claimed := replace(self.seat, moving=True))
+        self.seat = claimed
+
+    def _memory(self, shims: list[int]) -> tuple[int, Counter[int]]:
+        """What is free on the card, and what is held under each of these shims."""
+        try:
+            (card,) = self._calls.memory()
+        except DriverError as error:
+            raise NotNowError(str(error)) from None
+        held = Counter[int]()
+        for pid, mib in (card.holders or {}).items():
+            held[tree.ancestor_among(pid, shims) or 0] += mib
+        return card.free_mib, held
+
+    def _park(self, freeze: bool) -> None:
+        claimed, began = self.seat.claims, time.monotonic()
+        self._shut_gate(True)
+        if claimed:
+            self._sit(place="locked", moving=True)
+        self._lend_ram(self.seat.share_mib)
+        self._or_undo(lambda: self._mover.out(self._brief.card_mib, self._check_ram, freeze))
+        if claimed:
+            self._out_s = time.monotonic() - began
+            self._sit(place="parked", moving=False, swaps=self.seat.swaps + self._mover.has_users)
+        self._keep_off()
+
+    def _keep_off(self) -> None:
+        if self._calls.real and not (
+            self._new or self._mover.has_users or self._stopping or self.seat.claims
+        ):
+            if not self._mover.frozen:
+                self._or_undo(lambda: self._mover.out(self._brief.card_mib, self._check_ram))
+            self._sit(frozen=True)
+
+    def _catch_strays(self, now: float) -> None:
+        """Its CPU side runs on, and may start another CUDA process."""
+        if self._calls.real and not (self._new or self._mover.frozen) and now >= self._strays_at:
+            self._strays_at = now + _STRAYS_EVERY_S
+            if os.getpid() in self._memory([os.getpid()])[1]:
+                self._park(freeze=False)
+
+    def _or_undo(self, move: Callable[[], object]) -> None:
+        """After a failure it is brought back in by the next step, and stays for a while or for good."""
+        try:
+            move()
+        except NotNowError as error:
+            self._stuck_until = _FOR_EVER if error.lasting else time.monotonic() + _STUCK_FOR_S
+            self._sit(stuck=str(error), moving=self.seat.claims)
+            raise
+
+    def _shut_gate(self, shut: bool) -> None:
+        if self._gate:
+            fcntl.flock(self._gate, fcntl.LOCK_EX if shut else fcntl.LOCK_UN)
+
+    def _sit(self, **changes: Any) -> None:
+        if "place" in changes:
+            now = time.monotonic()
+            changes |= {"since": now, "away_s": self.seat.away_by(now)}
+        self.seat = seat = replace(self.seat, **changes)
+        if seat != self._written:
+            with contextlib.suppress(OSError):  # with the disk full, each step tries again
+                self._board.sit(self._key, seat)
+                self._written = seat
+                self._on_change()
+
+    def _ruin(self, why: str) -> None:
+        self.ruined = why

@@ -1,0 +1,55 @@
+"""Whether a tenant computes, and how much memory it uses, from the driver's samples."""
+
+from hostler.agent.tenants.rules import Seat
+from hostler.proto.tenants import IDLE_S, TenantUse
+
+# The driver's figure is for about a second, and may be as old again.
+_MEASURED_AFTER_S = 2.0
+
+
+class Usage:
+    def __init__(self) -> None:
+        self._mib: int | None = None
+        self._peak_mib = 0
+        self._on_card = False
+        self._idle = False
+        self._active_at = 0.0
+        self._at = 0.0
+        self._percent: int | None = None
+
+    def see(self, seat: Seat, mib: int | None, percent: int | None, at: float) -> None:
+        """`mib` is None if no process of it is on the card, and `percent` if the driver does not tell."""
+        if at <= self._at:
+            return
+        self._at, self._on_card = at, mib is not None
+        self._peak_mib = max(self._peak_mib, mib or 0)
+        if seat.place != "running" or seat.moving or at <= seat.since:
+            return
+        if percent != 0 or (mib or 0) != (self._mib or 0):
+            self._active_at, self._idle = at, False
+        self._mib, self._percent = mib, percent
+        self._idle = self._idle or self._unused_s(seat) >= IDLE_S
+
+    def use(self, seat: Seat, gated: bool, now: float) -> TenantUse:
+        """A `gated` card keeps a tenant off even before it has a process there."""
+        running = seat.place == "running" and not seat.moving
+        lockable = gated or (self._on_card or self._at <= seat.since if running else not seat.frozen)
+        measured = running and self._at >= seat.since + _MEASURED_AFTER_S
+        return TenantUse(
+            place=seat.place,
+            for_s=round(max(0.0, now - seat.since), 2),
+            moving=seat.moving,
+            lockable=lockable,
+            used_mib=self._mib,
+            peak_mib=self._peak_mib,
+            percent=self._percent if measured else None,
+            unused_s=round(self._unused_s(seat), 2) if running else 0.0,
+            idle=self._idle and lockable,
+            swaps=seat.swaps,
+            switch_s=round(seat.switch_s, 3),
+            blocked=seat.blocked,
+            stuck=seat.stuck,
+        )
+
+    def _unused_s(self, seat: Seat) -> float:
+        return max(0.0, self._at - max(seat.since, self._active_at))
