@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Stand-in GPUs, unless the machine has real ones. More flags: make up UP_FLAGS="--port 9000"
 EMULATE = $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo --emulate-gpus 4)
 
-.PHONY: up install torch lint format test test-system bench bench-traces bench-cpus
+.PHONY: up install torch lint format test test-system bench bench-traces bench-cpus bench-sharing
 
 up: install
 	@exec $(BIN)/hostler up $(EMULATE) $(UP_FLAGS)
@@ -44,6 +44,9 @@ bench-traces: install
 
 bench-cpus: install
 	$(BIN)/python benchmarks/cpus.py $(BENCH_FLAGS)
+
+bench-sharing: install
+	$(BIN)/python benchmarks/sharing.py $(BENCH_FLAGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Hostler needs Python 3.11 or newer: make PYTHON=python3.12")'

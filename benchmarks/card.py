@@ -53,6 +53,13 @@ class Card:
     def start_broker(self):
         self.broker = Planner(self.config.turn, self.mechanisms)
 
+    def waits_s(self):
+        return [wait_s for guest in self.everyone for wait_s in (*guest.waits_s, guest.waited_s) if wait_s]
+
+    def jain(self):
+        done = [guest.done_s for guest in self.everyone]
+        return sum(done) ** 2 / len(done) / sum(each**2 for each in done)
+
     def add(self, share_mib, burst_s=math.inf, rest_s=0.0, duty=1.0, uses=1.0, pinned=False):
         seat = Seat(shim_pid=0, share_mib=share_mib, since=self.now, pinned=pinned)
         guest = self.guests[key := str(len(self.everyone))] = Guest(

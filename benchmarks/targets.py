@@ -1,4 +1,4 @@
-"""What the benchmarks on public data have in common: their tables, their targets and their flags."""
+"""What the benchmarks with targets have in common: their tables, their targets and their flags."""
 
 import argparse
 import sys
@@ -22,7 +22,7 @@ def row(name, cells):
 class Targets:
     """Each of the `parts` is a method that prints one table."""
 
-    parts = ()
+    parts, reads_traces = (), True
 
     def __init__(self, directory, seed):
         self.directory, self.seed, self.missed = directory, seed, 0
@@ -42,7 +42,7 @@ class Targets:
         parser.add_argument("--traces", type=Path, default=Path(__file__).parents[2] / "shared/traces")
         parser.add_argument("--seed", type=int, default=1)
         options = parser.parse_args()
-        if not options.traces.is_dir():
+        if cls.reads_traces and not options.traces.is_dir():
             parser.error(
                 f"{options.traces} is not a folder; docs/simulator.md says where the traces come from"
             )

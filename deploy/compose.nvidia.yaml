@@ -5,6 +5,8 @@ services:
     command: >-
       hostler agent --config /etc/hostler.toml --set bus.password_file=/secrets/agent/password
       --name node-1
+    # NVML gives the host's process ids. Without them, no tenant is measured, capped or swapped.
+    pid: host
     deploy:
       resources:
         reservations:

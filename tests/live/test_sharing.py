@@ -116,7 +116,7 @@ def test_a_job_that_wants_the_whole_card_suspends_tenants_wherever_they_are(star
 def test_a_program_that_never_uses_an_emulated_card_just_runs_and_keeps_its_time_limit(start):
     cluster = Shared.emulated(start).cluster
     cluster.running(cluster.submit(FOREVER, gpu_memory="9GiB"))
-    limited = cluster.submit(FOREVER, gpu_memory="9GiB", time_limit="8s")
+    limited = cluster.submit(FOREVER, gpu_memory="9GiB", time_limit="5s")
     assert cluster.run("echo ran", gpu_memory="9GiB").last_lines == ["ran"]
     assert "time limit" in cluster.wait(limited).reason
 

@@ -1,6 +1,8 @@
 """Swapping through the real ctypes and pynvml paths, with the driver's traps."""
 
+import os
 import shlex
+import subprocess
 
 import psutil
 import pytest
@@ -124,3 +126,20 @@ def test_a_node_that_cannot_checkpoint_shares_only_what_fits(start, machine):
         python("import os; print(os.environ['XLA_PYTHON_CLIENT_MEM_FRACTION'])"), gpu_memory="4.5GiB"
     )
     assert said.last_lines == ["0.2500"]
+
+
+def test_a_driver_that_can_is_given_each_tenants_limit(machine):
+    code = "from hostler.agent.drivers import Nvml; n = Nvml('0,1')\n"
+    code += "print([n.limit(g, '/group', 3) for g in n.gpus])"
+    (limits := machine.path / "GPU-0/limits").touch()
+    assert subprocess.check_output(python(code), env=os.environ | machine.env, text=True) == "[True, False]\n"
+    assert limits.read_text() == f"/group {3 << 20} {3 << 20}\n"
+
+
+def test_without_utilisation_by_process_an_idle_tenant_is_still_found(shared, machine):
+    (machine.path / "GPU-0/untold").touch()
+    job = shared.submit(LONG_S)
+    process = psutil.Process(pid_of(shared, job))
+    assert not shared.when(job, lambda tenant: tenant.utilisation_percent).idle
+    process.suspend()
+    assert shared.when(job, lambda tenant: tenant.idle).cap == "polling"

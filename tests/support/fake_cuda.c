@@ -4,7 +4,7 @@
  * These files in the machine's directory switch on more: `busy` (a lock times out), `unsupported` (a
  * checkpoint answers 801, if the file is empty or holds the process's id), `crash` (a checkpoint kills its
  * caller when it is done, once), `thief` (a restore finds no room), `corrupt` (memory comes back changed).
- * A checkpoint waits while there is a file `slow`. Each move is noted in `calls`.
+ * With `rot`, memory is changed by a restore. A checkpoint waits while there is a file `slow`. Each move is noted in `calls`.
  */
 #include "fake_cards.h"
 
@@ -119,6 +119,7 @@ int cuCheckpointProcessRestore(int pid, unsigned *arguments) {
             return OUT_OF_MEMORY;
         }
     }
+    if (has(NULL, "rot")) write_file(NULL, of_process(pid, "rotten"), 0, "");
     return set_state(pid, LOCKED);
 }
 
@@ -199,6 +200,6 @@ int cuMemcpyHtoD_v2(u64 to, const void *from, size_t size) {
 int cuMemcpyDtoH_v2(char *to, u64 from, size_t size) {
     CALL;
     memcpy(to, (void *)from, size);
-    to[size - 1] ^= has(NULL, "corrupt");
+    to[size - 1] ^= has(NULL, "corrupt") || has(NULL, of_process(getpid(), "rotten"));
     return OK;
 }

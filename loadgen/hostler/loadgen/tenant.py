@@ -1,4 +1,4 @@
-"""A job that holds its share of an emulated GPU and computes in bursts: `python -m hostler.loadgen.tenant --help`.
+"""A tenant of an emulated GPU that computes in bursts: `python -m hostler.loadgen.tenant --help`.
 
 After each step it checks that its GPU memory is as it left it.
 """

@@ -23,13 +23,13 @@ from hostler.proto.node import Gpu
 _START_WITHIN_S = 120
 _ANSWER_WITHIN_S = 5
 _SHARED_EVERY_S = 0.25
-_ANONYMOUS = "NVML does not say which process holds what; in a container, that takes the host's process ids"
+ANONYMOUS = "NVML does not say which process holds what; in a container, that takes the host's process ids"
 
 T = TypeVar("T")
 
 
 class Holding(NamedTuple):
-    """What the jobs under each shim had of a card `at` a time. `percents` is None if the driver does not tell."""
+    """What the jobs under each shim had of a card `at` a time. The driver may tell no `percents`."""
 
     at: float
     mib: Mapping[int, int]
@@ -91,7 +91,7 @@ class GpuWatch:
         uses = {}
         for uuid, seen in self._latest.items():
             no_suspend = self._no_suspend.get(uuid)
-            no_swap = no_suspend or (None if seen.holding else _ANONYMOUS)
+            no_swap = no_suspend or (None if seen.holding else ANONYMOUS)
             uses[uuid] = replace(
                 seen.use if seen.at > oldest else stuck, no_suspend=no_suspend, no_swap=no_swap
             )

@@ -24,5 +24,5 @@ def advice(asked_mib: int, known: Peaks | None, own_mib: int) -> str | None:
     enough_mib = _STEP_MIB * (1 + int(_HEADROOM * peak_mib / _STEP_MIB))
     return (
         f"it asks for {format_size(asked_mib)} of GPU memory, and the last {count(len(known.mib), 'job')} of "
-        f"its kind used at most {format_size(peak_mib)}; {format_size(enough_mib)} would leave room for others"
+        f"its kind used at most {format_size(peak_mib)}; {format_size(enough_mib)} would leave room for more"
     )

@@ -73,7 +73,7 @@ class Broker:
         return self._peaks.get(member.key, (member, 0))[1]
 
     async def _learn(self) -> None:
-        """Not from tenants that failed early for some other reason, as they may not have reached their peak."""
+        """A tenant that ended early may not have reached its peak, unless that was what ended it."""
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             for member, peak_mib in [each for each in self._peaks.values() if each[0].exit]:

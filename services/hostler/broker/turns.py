@@ -114,18 +114,20 @@ class Planner:
     def _charge(self, span_s: float, now: float) -> None:
         holders = self._holders()
         percents = {h.tenant.key: max(_LEAST_PERCENT, h.percent) for h in holders if h.use.place == "running"}
+        pinned = [lot for lot in self._lots.values() if lot.tenant.pinned]
+        copying = any(lot.use.moving for lot in self._lots.values())
         for lot in holders:
             part = percents.get(lot.tenant.key, 0) / max(1, sum(percents.values()))
             lot.charged_s = (lot.charged_s or 0.0) + span_s * (part if lot.use.lockable else bool(part))
-            leaving = any(each.use.moving for each in self._lots.values())
-            lot.blocked_s += span_s * (not part and not leaving)
+            lot.blocked_s += span_s * (not part and not copying)
             unused = lot.use.lockable and lot.use.unused_s >= IDLE_S
             over = lot.charged_s >= self._turn_s or lot.blocked_s >= _FORFEITS_AFTER * self._turn_s
             if unused or over or lot.tenant.pinned:
                 lot.charged_s, lot.blocked_s, lot.waits_since = None, 0.0, now
+            elif not self._fit([*pinned, lot]):  # for now, so it keeps its place in line
+                lot.charged_s, lot.blocked_s = None, 0.0
             elif lot.blocked_s >= _ALONE_AFTER * self._turn_s and not part:
-                pinned_mib = sum(each.size_mib for each in self._lots.values() if each.tenant.pinned)
-                lot.size_mib = max(lot.size_mib, self._room_mib - pinned_mib)
+                lot.size_mib = self._room_mib - sum(each.size_mib for each in pinned)
 
     def _holders(self) -> list[_Lot]:
         holders = [lot for lot in self._lots.values() if lot.charged_s is not None]

@@ -1,5 +1,7 @@
 """`hostler doctor`: tries each thing that Hostler needs of a machine, and says what works."""
 
+import importlib.util
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,11 +9,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hostler.agent import cgroups, setup
+from hostler.agent import cgroups, setup, tree
 from hostler.agent.drivers import Nvml
+from hostler.agent.gpus import ANONYMOUS
 from hostler.agent.suspend import probe
+from hostler.agent.tenants import trial
 from hostler.local import nats
 from hostler.proto.config import Config
+from hostler.proto.node import Gpu
 from hostler.proto.problems import UserError
 from hostler.proto.text import count
 from hostler.proto.units import format_duration, format_size
@@ -25,12 +30,12 @@ class Finding(Struct, frozen=True):
     detail: str
 
 
-def examine(config: Config) -> Iterator[Finding]:
+def examine(config: Config, sharing: bool = False) -> Iterator[Finding]:
     yield _nats(config)
     yield from _containment(config)
     yield _checkpoint_root(config)
     yield Finding("address", "ok", f"the members of a gang would meet at {setup.address(config)}")
-    yield from _gpus(config)
+    yield from _gpus(config, sharing)
 
 
 def _nats(config: Config) -> Finding:
@@ -79,7 +84,7 @@ def _checkpoint_root(config: Config) -> Finding:
     return Finding("checkpoints", "ok", detail)
 
 
-def _gpus(config: Config) -> Iterator[Finding]:
+def _gpus(config: Config, sharing: bool) -> Iterator[Finding]:
     if config.agent.gpus == "none":
         yield Finding("NVML", "skipped", "agent.gpus is none")
         return
@@ -93,6 +98,7 @@ def _gpus(config: Config) -> Iterator[Finding]:
     elif not nvml.notes:
         yield Finding("NVML", "skipped", "there is no NVIDIA driver, so only CPUs and emulated GPUs are used")
     yield from (Finding("NVML", "failed", note) for note in nvml.notes)
+    able: dict[str, Gpu] = {}
     for gpu in nvml.gpus:
         name, about = f"GPU {gpu.index}", f"{gpu.model}, {format_size(gpu.memory_mib)}"
         if fault := nvml.sample(gpu).fault:
@@ -107,3 +113,28 @@ def _gpus(config: Config) -> Iterator[Finding]:
             out, back = format_duration(result.out_s), format_duration(result.in_s)
             times = f"out in {out}, and back unchanged in {back}"
             yield Finding(name, "ok", f"{about}: can suspend; {probe.SIZE_MIB}MiB went {times}")
+            able.setdefault(gpu.model, gpu)
+    yield from (_sharing(gpu, config, sharing) for gpu in able.values())
+
+
+def _sharing(gpu: Gpu, config: Config, asked: bool) -> Finding:
+    name = f"sharing GPU {gpu.index}"
+    if not tree.in_first_namespace():
+        return Finding(name, "limited", f"only as far as its tenants fit: {ANONYMOUS}")
+    if not asked:
+        return Finding(name, "skipped", "with --sharing, PyTorch tenants take turns on it for about a minute")
+    if importlib.util.find_spec("torch") is None:
+        return Finding(name, "skipped", f"it needs PyTorch, installed for {sys.executable}")
+    try:
+        outcome = trial.trial(gpu, config)
+    except (trial.TrialError, OSError) as error:
+        return Finding(name, "failed", str(error))
+    same = (
+        f"{trial.TENANTS} PyTorch tenants were lent twice its memory, "
+        f"and after {count(outcome.swaps, 'swap')} had the weights of undisturbed runs, bit for bit"
+    )
+    if outcome.device == "cuda":
+        return Finding(name, "ok", same)
+    return Finding(
+        name, "limited", f"{same}; but this PyTorch cannot use CUDA, so only the weights were on the card"
+    )

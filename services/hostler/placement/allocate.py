@@ -117,7 +117,8 @@ class _Pass:
                     f"waiting behind job {job.id} ({ranking.policy}), which is {self._reasons.get(job.id)}"
                 )
                 return Plan(self._decisions, Waits(self._reasons, behind, job.id, self._own))
-            full.add(job.queue)
+            if not (job.queue.members[0].gpu_memory_mib and job.spec.preempt == "never"):
+                full.add(job.queue)
         too_many = f"waiting for room, behind at least {_MOST_REASONS} jobs that are waiting too"
         others = too_many if len(full) > _MOST_REASONS else None
         return Plan(self._decisions, Waits(self._reasons, others, None, self._own))

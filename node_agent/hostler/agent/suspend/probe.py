@@ -110,25 +110,40 @@ def _expect(child: "subprocess.Popen[bytes]", word: str) -> None:
         raise DriverError(said or "a test process crashed")
 
 
-def _be_the_guinea_pig() -> None:
-    cuda = load_libcuda()
+class DeviceMemory:
+    """So many bytes on the first card that this process can see."""
 
-    def call(name: str, *arguments: object) -> None:
-        if code := getattr(cuda, name)(*arguments):
+    def __init__(self, size: int) -> None:
+        self._cuda, self._address, self._size = load_libcuda(), ctypes.c_uint64(), ctypes.c_size_t(size)
+        device, context = ctypes.c_int(), ctypes.c_void_p()
+        self._call("cuDeviceGet", ctypes.byref(device), 0)
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        self._call("cuCtxSetCurrent", context)
+        self._call("cuMemAlloc_v2", ctypes.byref(self._address), self._size)
+
+    def write(self, data: bytes) -> None:
+        self._call("cuMemcpyHtoD_v2", self._address, data, self._size)
+
+    def read(self) -> bytes:
+        self._call(
+            "cuMemcpyDtoH_v2",
+            data := ctypes.create_string_buffer(self._size.value),
+            self._address,
+            self._size,
+        )
+        return data.raw
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if code := getattr(self._cuda, name)(*arguments):
             raise DriverError.of(name, code)
 
-    device, context, address = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_uint64()
-    written, size = random.randbytes(SIZE_MIB << 20), ctypes.c_size_t(SIZE_MIB << 20)
-    call("cuDeviceGet", ctypes.byref(device), 0)
-    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    call("cuCtxSetCurrent", context)
-    call("cuMemAlloc_v2", ctypes.byref(address), size)
-    call("cuMemcpyHtoD_v2", address, written, size)
+
+def _be_the_guinea_pig() -> None:
+    memory = DeviceMemory(SIZE_MIB << 20)
+    memory.write(written := random.randbytes(SIZE_MIB << 20))
     print("filled", flush=True)
     sys.stdin.readline()
-    read = ctypes.create_string_buffer(size.value)
-    call("cuMemcpyDtoH_v2", read, address, size)
-    print("intact" if read.raw == written else "GPU memory came back changed", flush=True)
+    print("intact" if memory.read() == written else "GPU memory came back changed", flush=True)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ class _Kept:
 
 @dataclass
 class _Card:
-    """`foreign_mib` is what processes outside Hostler hold. While a tenant moves, that is known only roughly."""
+    """`foreign_mib` is what processes outside Hostler hold. While a tenant moves, that is uncertain."""
 
     kept: dict[str, _Kept] = field(default_factory=dict)
     foreign_mib: int = 0

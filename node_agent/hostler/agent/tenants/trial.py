@@ -1,0 +1,109 @@
+"""PyTorch tenants take turns on a card under real shims, and must end with the weights of undisturbed runs.
+
+Their shares oversubscribe the card while they hold little of it, so that the trial is quick and safe.
+"""
+
+import asyncio
+import contextlib
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from hostler.agent import output
+from hostler.agent.cpus import cores
+from hostler.agent.cpus.layout import Place
+from hostler.agent.directory import MemberDir
+from hostler.agent.launcher import Launcher
+from hostler.agent.tenants.board import Board
+from hostler.proto.config import BrokerConfig, Config, Seconds
+from hostler.proto.job import Exit, Launch, Stop
+from hostler.proto.node import Gpu, NodeInfo
+
+TENANTS = 3
+_ENDS_WITHIN_S = 600.0
+_TURN_S = 2.0
+
+
+class TrialError(Exception):
+    pass
+
+
+class Outcome(NamedTuple):
+    """`device` is where PyTorch trained."""
+
+    device: str
+    swaps: int
+
+
+def trial(gpu: Gpu, config: Config) -> Outcome:
+    with tempfile.TemporaryDirectory() as root:
+        undisturbed, _ = asyncio.run(_train(gpu, config, Path(root, "together"), in_turns=False))
+        disturbed, swaps = asyncio.run(_train(gpu, config, Path(root, "in-turns"), in_turns=True))
+    if differing := sum(a != b for a, b in zip(undisturbed, disturbed, strict=True)):
+        raise TrialError(f"{differing} of {TENANTS} tenants ended with other weights than when undisturbed")
+    if not swaps:
+        raise TrialError("no tenant was swapped")
+    return Outcome(disturbed[0].split()[0], swaps)
+
+
+async def _train(gpu: Gpu, config: Config, root: Path, in_turns: bool) -> tuple[list[str], int]:
+    """Each tenant's last line, and their swaps."""
+    root.mkdir()
+    machine = cores.machine_cores()
+    node = NodeInfo(name="doctor", agent_id="doctor", cpus=len(machine), memory_mib=1 << 30, gpus=(gpu,))
+    launcher = Launcher(
+        node=node,
+        slots=machine,
+        cgroup=None,
+        checkpoint_root=root / "checkpoints",
+        checkpoints_shared=False,
+        emulator_dir=root,
+        log_limit_mib=1,
+        driver_timeout_s=float(config.agent.driver_timeout),
+        broker=BrokerConfig(turn=Seconds(_TURN_S)),
+        on_news=lambda: None,
+    )
+    members = [MemberDir(root / str(job)) for job in range(1, TENANTS + 1)]
+    with contextlib.ExitStack() as stack:
+        for member in members:
+            launch = Launch(
+                job=int(member.key),
+                attempt=1,
+                command=(sys.executable, "-P", "-m", f"{__package__}.trainee", member.key),
+                gpus=(gpu.uuid,),
+                gpu_memory_mib=gpu.memory_mib * 2 // 3 if in_turns else gpu.memory_mib // TENANTS,
+                cpus=1,
+                memory_mib=node.memory_mib,
+                memory_asked=False,
+                stop=Stop("SIGKILL", 0),
+                oversubscribes=in_turns,
+            )
+            brief = launcher.brief(member.key, "", launch, Place((), tuple(core.id for core in machine)))
+            shim = launcher.start(member, brief, None, {})
+            stack.callback(shim.wait)
+            stack.callback(shim.send_signal, signal.SIGTERM)
+        swaps = await _watch(members, Board(root, gpu.uuid))
+    return [_last_line(member) for member in members], swaps
+
+
+async def _watch(members: list[MemberDir], board: Board) -> int:
+    swaps, deadline = dict[str, int](), time.monotonic() + _ENDS_WITHIN_S
+    while any(member.shim_alive for member in members):
+        for key, seat in board.seats().items():
+            swaps[key] = seat.swaps
+            if seat.stuck:
+                raise TrialError(f"a tenant could not be parked: {seat.stuck}")
+        if time.monotonic() > deadline:
+            raise TrialError(f"the tenants had not ended after {_ENDS_WITHIN_S:.0f}s")
+        await asyncio.sleep(0.1)
+    return sum(swaps.values())
+
+
+def _last_line(member: MemberDir) -> str:
+    exit, line = member.read(Exit), output.last_lines(member.path).strip().rpartition("\n")[2]
+    if not (exit and exit.succeeded):
+        raise TrialError(f"a tenant failed: {exit.reason if exit else 'its shim died'}; it said: {line}")
+    return line
