@@ -39,7 +39,8 @@ class Guest:
 class Card:
     """It copies one tenant at a time, and its time goes equally to those that run. A plan takes one step.
 
-    `faults` is the chance that a copy out is refused. With `broker` off, the shims go on by themselves.
+    `faults` is the chance that a copy out is refused. Waits do not count while that keeps a tenant stuck.
+    With `broker` off, the shims go on by themselves.
     """
 
     def __init__(self, memory_mib=16 * GIB, mechanisms=None, seed=1, faults=0.0):
@@ -61,7 +62,7 @@ class Card:
         return sum(done) ** 2 / len(done) / sum(each**2 for each in done)
 
     def add(self, share_mib, burst_s=math.inf, rest_s=0.0, duty=1.0, uses=1.0, pinned=False):
-        seat = Seat(shim_pid=0, share_mib=share_mib, since=self.now, pinned=pinned)
+        seat = Seat(shim_pid=0, share_mib=share_mib, since=self.now, pinned=pinned, oversubscribes=True)
         guest = self.guests[key := str(len(self.everyone))] = Guest(
             seat, int(uses * share_mib), duty, burst_s, rest_s
         )
@@ -152,9 +153,10 @@ class Card:
             if guest.work_s <= 0:
                 guest.wakes_at = self.now + self.rng.expovariate(1 / guest.rest_s)
         self.busy_s += (1 - left) * STEP_S
+        stuck = any(guest.seat.stuck for guest in self.guests.values())
         for guest in wanting:
             if id(guest) not in parts:
-                guest.waited_s += STEP_S
+                guest.waited_s += STEP_S * (not stuck)
             elif guest.waited_s:
                 guest.waits_s.append(guest.waited_s)
                 guest.waited_s = 0.0

@@ -247,9 +247,9 @@ def test_a_job_that_prints_without_end_fills_neither_memory_nor_disk(cluster, fl
 
 
 class TestSharing:
-    def test_tenants_share_a_card_while_they_fit(self, cluster):
+    def test_pinned_tenants_share_a_card_while_they_fit(self, cluster):
         cluster.submit(FOREVER, gpus=3)
-        tenants = [cluster.submit(FOREVER, gpu_memory="5GiB") for _ in range(4)]
+        tenants = [cluster.submit(FOREVER, gpu_memory="5GiB", preempt="never") for _ in range(4)]
         cards = {cluster.running(job).attempts[0].members[0].gpus[0].uuid for job in tenants[:3]}
         assert len(cards) == 1
         reason = "waiting for 5GiB of one GPU: a has 512MiB free on its best card"

@@ -67,7 +67,7 @@ def test_a_cluster_on_nvml(start, machine):
 
     # The broker does not lend what somebody outside Hostler holds.
     tenant = cluster.submit(FOREVER, gpu_memory="5GiB")
-    probe = cluster.submit(FOREVER, gpu_memory="38GiB")
+    probe = cluster.submit(FOREVER, gpu_memory="38GiB", preempt="never")
     cluster.running(tenant)
     outsider = machine.occupy(3, 30_000)
     cluster.node_when(

@@ -7,6 +7,7 @@ import subprocess
 import psutil
 import pytest
 
+from hostler.agent.emulator import CHECKPOINTED
 from hostler.agent.tenants.board import Board
 from hostler.proto.tenants import CardPlan, Slot
 from tests.support.cluster import FOREVER, alive, gate, python, until
@@ -103,6 +104,37 @@ def test_a_tenant_that_the_driver_will_not_park_stays_and_the_others_take_turns(
     assert shared.cluster.client.job(stuck).state == "running"
 
 
+def test_a_driver_that_fails_in_the_middle_of_a_swap_and_recovers_loses_no_tenant(shared, machine):
+    (machine.path / "slow").touch()
+    jobs = [shared.submit(4, MOST_MIB) for _ in range(2)]
+    until(
+        lambda: (
+            (calls := machine.path / "calls").read_text().count("Checkpoint")
+            > calls.read_text().count("Restore")
+        )
+    )
+    (machine.path / "GPU-0/lost").touch(), (machine.path / "slow").unlink()
+    until(lambda: any("lost" in t.reason for t in shared.tenants().values()), shared.gpu)
+    (machine.path / "GPU-0/lost").unlink()
+    assert shared.all_succeed(jobs)
+
+
+def test_a_tenant_that_cannot_be_brought_back_after_a_failed_swap_waits_as_parked(shared, machine):
+    job = shared.submit(6, MOST_MIB)
+    pid = pid_of(shared, job)
+    (machine.path / "crash").touch(), (machine.path / "slow").touch()
+    other = shared.submit(1, MOST_MIB)
+    shared.when(job, lambda tenant: tenant.moving)
+    # It has the memory the moment that the tenant is out.
+    outsider = machine.occupy(0, 1)
+    (shared.card.path / f"{outsider.pid}.mib").write_text("9000")
+    (machine.path / "slow").unlink()
+    shared.when(job, lambda tenant: tenant.place == "parked" and not tenant.moving)
+    assert shared.card.state(pid) == CHECKPOINTED
+    outsider.kill()
+    assert shared.all_succeed([job, other])
+
+
 def test_a_ruined_restore_fails_that_job_alone(shared, machine):
     first, second = (shared.submit(LONG_S, MOST_MIB) for _ in range(2))
     pid_of(shared, first), pid_of(shared, second)
@@ -123,7 +155,7 @@ def test_a_node_that_cannot_checkpoint_shares_only_what_fits(start, machine):
     assert "6.5GiB free" in cluster.waiting(cluster.submit(FOREVER, gpu_memory="9GiB")).reason
     assert "is shared only as far as its tenants fit: agent.suspend is off" in cluster.cli("nodes").stdout
     said = cluster.run(
-        python("import os; print(os.environ['XLA_PYTHON_CLIENT_MEM_FRACTION'])"), gpu_memory="4.5GiB"
+        python("import os; print(os.environ['XLA_PYTHON_CLIENT_MEM_FRACTION'])"), gpu_memory="4.75GiB"
     )
     assert said.last_lines == ["0.2500"]
 

@@ -42,7 +42,7 @@ int nvmlDeviceGetUUID(Card *card, char *out, unsigned size) { return snprintf(ou
 
 int nvmlDeviceGetName(Card *card, char *out, unsigned size) {
     FILE *file = open_file(card, "name");
-    return !fgets(out, size, file) | fclose(file);
+    return (fgets(out, size, file) == NULL) | fclose(file);
 }
 
 int nvmlDeviceGetMemoryInfo_v2(Card *card, Memory2 *out) {
@@ -51,6 +51,7 @@ int nvmlDeviceGetMemoryInfo_v2(Card *card, Memory2 *out) {
     if (has(card, "unified")) return NOT_SUPPORTED;
     u64 usable = number(card, "memory", 0) << 20, reserved = (u64)RESERVED_MIB << 20, used = 0;
     holders(card, NULL, 0, &used);
+    if (used > usable) used = usable;
     *out = (Memory2){out->version, usable + reserved, reserved, usable - used, used};
     return health(card);
 }

@@ -56,11 +56,12 @@ def test_host_ram_backs_every_tenant_for_as_long_as_any_oversubscribes():
     assert books.memory_mib == 2 * 1024
 
 
-def test_one_that_may_not_be_preempted_needs_room_of_its_own_and_holds_up_no_other():
+@pytest.mark.parametrize("pinned", [{"preempt": "never"}, {"command": "cd x; torchrun train.py"}])
+def test_one_that_may_not_be_parked_needs_room_of_its_own_and_holds_up_no_other(pinned):
     world = swapping(node("a", gpus=1))
-    assert len(started(world, 2, preempt="never")) == 2
+    assert len(started(world, 2, **pinned)) == 2
     assert len(started(world, 1)) == 1
-    world.submit(**THIRD, preempt="never")
+    world.submit(**THIRD, **pinned)
     assert len(started(world, 9)) == 4
     assert world.state_of(4) == "pending"
 
@@ -141,7 +142,7 @@ def environment(root, knows):
 def test_pytorch_is_told_its_share_only_if_it_surely_knows_the_setting(tmp_path, command, env, value):
     environment(tmp_path / "old", knows=False)
     env = {"PATH": environment(tmp_path / "new", knows=True)} | env
-    assert caps.variables(command, str(tmp_path), env, 4608, 16384).get("PYTORCH_CUDA_ALLOC_CONF") == value
+    assert caps.variables(command, str(tmp_path), env, 4864, 16384).get("PYTORCH_CUDA_ALLOC_CONF") == value
 
 
 def test_jax_never_gets_both_of_its_names():

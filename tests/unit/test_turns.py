@@ -89,6 +89,7 @@ def test_a_pinned_tenant_stays_and_one_that_cannot_fit_beside_it_holds_up_nobody
     card.run(300)
     assert (card.guests[pinned].seat.since < 2, card.guests[large].done_s) == (True, 0)
     assert all(card.guests[key].done_s > 50 for key in small)
+    assert card.plan.most_wait_s is None
     card.end(pinned)
     assert card.run(60).guests[large].done_s > 0
 
@@ -99,6 +100,12 @@ def test_a_tenant_that_the_guard_keeps_out_gets_the_card_to_itself():
     card.add(3 * GIB)
     assert all(guest.done_s > 20 for guest in card.run(600).everyone)
     assert card.most_resident_mib <= 16 * GIB
+
+
+def test_a_tenant_of_the_whole_card_is_not_kept_out_by_a_few_stray_mib():
+    card = card_of(15.5, 3)
+    card.foreign_mib = 20
+    assert all(guest.done_s > 60 for guest in card.run(300).everyone)
 
 
 def test_without_a_broker_turns_go_on():

@@ -91,7 +91,7 @@ class GpuWatch:
         uses = {}
         for uuid, seen in self._latest.items():
             no_suspend = self._no_suspend.get(uuid)
-            no_swap = no_suspend or (None if seen.holding else ANONYMOUS)
+            no_swap = no_suspend or seen.use.fault or (None if seen.holding else ANONYMOUS)
             uses[uuid] = replace(
                 seen.use if seen.at > oldest else stuck, no_suspend=no_suspend, no_swap=no_swap
             )

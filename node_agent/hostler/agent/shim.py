@@ -42,6 +42,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _LOOK_EVERY_S = 0.25
 _DRAIN_READS = 8
 _WAIT_THAT_COUNTS_S = 1.0
+_LONGEST_EXTENSION_S = 3600.0
 
 
 class Shim:
@@ -145,7 +146,8 @@ class Shim:
         if self._cause is None and self._brief.cgroup and self._brief.cgroup.oom_kills():
             self._cause = "out_of_memory"
         self._finish_output()
-        if self._cause is None and (exit := self._mishap()):
+        succeeded = ended_itself and self._returncode == 0
+        if self._cause is None and not succeeded and (exit := self._mishap()):
             return exit
         return exits.ended(self._brief, self._returncode, self._final_cause(ended_itself), out_of_grace)
 
@@ -268,9 +270,10 @@ class Shim:
         """A tenant cannot save while it waits for its turn. Only a cancel does not wait for that."""
         if self._tenancy:
             was_s, self._away_s = self._away_s, self._tenancy.seat.away_by(now)
-            self._asked = (self._asked[0], self._asked[1] + self._away_s - was_s)
+            more_s = (self._away_s - was_s) * (now < self._tenancy.seat.since + _LONGEST_EXTENSION_S)
+            self._asked = (self._asked[0], self._asked[1] + more_s)
             if self._stop_cause in ("preempted", "time_limit") and not self._tenancy.seat.suspended:
-                self._kill_at += self._away_s - was_s
+                self._kill_at += more_s
 
     def _signalled_processes(self) -> list[psutil.Process]:
         """PyTorch raises an error in a program whose loader's worker dies, even while it is saving."""

@@ -54,7 +54,7 @@ class Slot(Struct, frozen=True, kw_only=True):
 
 
 class CardPlan(Struct, frozen=True, kw_only=True):
-    """The slots lie within `room_mib`. Unless the tenants all fit, none is away for over `most_wait_s`."""
+    """The slots lie within `room_mib`. There is no `most_wait_s` if the tenants all fit, or one cannot."""
 
     room_mib: int
     slots: tuple[Slot, ...]

@@ -7,7 +7,7 @@ from hostler.ledger.state import Node, State
 from hostler.proto.config import BrokerConfig
 from hostler.proto.messages import GpuUse, Offers, Report
 from hostler.proto.node import Gpu
-from hostler.proto.tenants import Plans, TenantUse
+from hostler.proto.tenants import Plans
 
 
 def offer(state: State, reports: Mapping[str, Report], config: BrokerConfig) -> Offers:
@@ -47,14 +47,14 @@ class Cards:
 
 
 def _tenants(node: Node, gpu: Gpu, report: Report) -> list[Tenant]:
-    """Only an oversubscribed card has the RAM booked to park any. An older shim cannot park its own."""
+    """Only an oversubscribed card has the RAM booked to park any."""
     bookings = node.books.tenants.get(gpu.uuid, {})
     parks = any(booking.oversubscribes for booking in bookings.values())
     tenants = []
     for key, member in node.members.items() if bookings else ():
-        if member.job in bookings and (seen := report.members.get(key)) and not seen.exit:
-            pinned = not parks or member.booking.pinned or seen.tenant is None or bool(seen.tenant.stuck)
-            tenants.append(Tenant(key, member.booking.gpu_memory_mib, seen.tenant or TenantUse(), pinned))
+        if member.job in bookings and (seen := report.members.get(key)) and seen.tenant:
+            pinned = not parks or member.booking.pinned or bool(seen.tenant.stuck)
+            tenants.append(Tenant(key, member.booking.gpu_memory_mib, seen.tenant, pinned))
     return tenants
 
 

@@ -23,6 +23,8 @@ _LOOKS_AHEAD, _MOST_PASSED = 4, 2
 _LEAST_REST, _MOST_REST = 1, 8
 # A tenant that finds no room for a whole turn gets the card to itself, and after two more it is passed over.
 _ALONE_AFTER, _FORFEITS_AFTER = 1, 3
+# One that lacks only this much for its slot gets its turns, as the reserve may well hold that.
+_NEARLY_MIB = 256
 
 
 class Tenant(NamedTuple):
@@ -91,12 +93,18 @@ class Planner:
         if contended and sum(lot.percent for lot in holders if self._computes(lot)) >= _SATURATED:
             locked = {lot.tenant.key for lot in line if not lot.is_doubtful}
         resident = [*pinned, *holders, *ahead, *staying]
-        return self._written(resident, [*resident, *line, *lots], line, locked, self._most_wait_s())
+        return self._written(resident, [*resident, *line, *lots], line, locked, self._most_wait_s(pinned))
 
     def _take_in(self, tenants: Sequence[Tenant], room_mib: int, now: float) -> None:
         """A new broker finds the line again from how long each has been where it is."""
         span_s, self._at, self._room_mib = now - (now if self._at is None else self._at), now, room_mib
         sizes = slots.sizes({each.key: each.share_mib for each in tenants}, room_mib, self._mechanisms)
+        free_mib = room_mib - sum(sizes[each.key] for each in tenants if each.pinned)
+        sizes |= {
+            e.key: free_mib
+            for e in tenants
+            if not e.pinned and 0 < sizes[e.key] - free_mib <= _NEARLY_MIB and free_mib > 0
+        }
         lots, self._lots = self._lots, {}
         for tenant in tenants:
             use = tenant.use
@@ -194,7 +202,9 @@ class Planner:
     def _fit(self, lots: Iterable[_Lot]) -> bool:
         return sum({lot.tenant.key: lot.size_mib for lot in lots}.values()) <= self._room_mib
 
-    def _most_wait_s(self) -> float:
+    def _most_wait_s(self, pinned: Sequence[_Lot]) -> float | None:
+        if not all(self._fit([*pinned, lot]) for lot in self._lots.values()):
+            return None
         switch_s = max(lot.use.switch_s for lot in self._lots.values())
         turns = len(self._lots) - 1 + _MOST_PASSED
         return _MOST_REST * self._turn_s + turns * (self._turn_s + switch_s)

@@ -57,6 +57,8 @@ def tenant(member: MemberState, report: Report | None, plans: HeardPlans) -> vie
 
 
 def _reason(use: TenantUse, slot: Slot | None) -> str:
+    if use.moving and use.blocked:
+        return f"waiting for the driver to bring it back: {use.blocked}"
     if use.moving:
         return "being copied in" if use.place == "parked" or use.stuck else "being copied out"
     if use.place == "running":

@@ -10,7 +10,7 @@ from hostler.ledger.state import Hold, Job, Queue, State
 from hostler.placement import holds, reasons
 from hostler.placement.cpus.allocator import Allocator
 from hostler.placement.fit import Need, Peak, place
-from hostler.placement.floor import Floor
+from hostler.placement.floor import Floor, is_pinned
 from hostler.placement.preempt import Preemptor
 from hostler.placement.victims import Claim
 from hostler.proto import limits
@@ -101,9 +101,12 @@ class _Pass:
                 self._serve_alone(job, overdue=False)
                 continue
             # Jobs of one queue fare alike, except in whether they may borrow room that is held, or be parked.
-            by_preempt = self._open_until or job.queue.members[0].gpu_memory_mib
-            limit_s = job.spec.time_limit_s if self._open_until else None
-            kind = (job.queue, job.spec.preempt, limit_s) if by_preempt else job.queue
+            pinned = is_pinned(job)
+            kind = (
+                job.queue,
+                pinned,
+                (job.spec.preempt, job.spec.time_limit_s) if self._open_until else None,
+            )
             if kind in tried or self._serve(job, overdue=False):
                 continue
             tried.add(kind)
@@ -117,7 +120,7 @@ class _Pass:
                     f"waiting behind job {job.id} ({ranking.policy}), which is {self._reasons.get(job.id)}"
                 )
                 return Plan(self._decisions, Waits(self._reasons, behind, job.id, self._own))
-            if not (job.queue.members[0].gpu_memory_mib and job.spec.preempt == "never"):
+            if not pinned:
                 full.add(job.queue)
         too_many = f"waiting for room, behind at least {_MOST_REASONS} jobs that are waiting too"
         others = too_many if len(full) > _MOST_REASONS else None

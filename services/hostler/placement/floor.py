@@ -1,5 +1,6 @@
 """The cluster as one pass sees it: what is booked, what the pass has started, and what is held for whom."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
@@ -20,6 +21,16 @@ Leavers = Mapping[int, int | None]
 
 # Beyond its grace, a job that is stopping is counted on to leave for this long.
 _LEAVES_WITHIN_S = 900.0
+_LAUNCHER = re.compile(r"(?:^|[\s/;&])(?:torchrun|deepspeed|torch\.distributed\.\w+)\s")
+
+
+def is_pinned(job: Job) -> bool:
+    """Whether it is a tenant that is never to be parked. One that uses NCCL would keep the others out."""
+    if not job.queue.members[0].gpu_memory_mib:
+        return False
+    command = job.spec.roles[0].command
+    launches_ranks = _LAUNCHER.search(command if isinstance(command, str) else " ".join(command))
+    return job.spec.preempt == "never" or len(job.queue.members) > 1 or bool(launches_ranks)
 
 
 class Floor:
@@ -101,9 +112,9 @@ class Floor:
         else:
             roles = [(n, role.shape) for n, role in enumerate(job.spec.roles) for _ in range(role.count)]
             storages = job.queue.storages or [None] * len(roles)
-            pinned = bool(roles[0][1].gpu_memory_mib) and (job.spec.preempt == "never" or len(roles) > 1)
             needs = [
-                Need(*role, storage, pinned=pinned) for role, storage in zip(roles, storages, strict=True)
+                Need(*role, storage, pinned=is_pinned(job))
+                for role, storage in zip(roles, storages, strict=True)
             ]
         if not job.size.gpus or self._static_cpus:
             ruled = tuple(map(self._ruled, needs))
@@ -224,6 +235,7 @@ class Floor:
         for job, member in held.items():
             for uuid in member.gpus:
                 if member.gpu_memory_mib:
+                    books.memory_mib += books.ram_for(member) - member.memory_mib
                     books.tenants.setdefault(uuid, {})[job] = member
                 else:
                     books.owners.setdefault(uuid, job)

@@ -23,7 +23,11 @@ def observe(state: State, report: Report, now: float) -> list[Decision]:
         if member.launched_at is None and seen.started_at is not None:
             news.append(Launched(member.job, attempt.number, member.index, seen.started_at, seen.cores))
         answer = seen.answer if seen.answer and member.awaits(seen.answer) and not attempt.stop else None
-        if seen.run_s is not None and (seen.exit or _has_run_on(member, seen.run_s)):
+        if (
+            seen.run_s is not None
+            and len(attempt.members) == 1
+            and (seen.exit or _has_run_on(member, seen.run_s))
+        ):
             news.append(Progressed(member.job, attempt.number, seen.progress, seen.run_s))
         elif seen.progress and (seen.exit or answer or _worth_recording(attempt, seen.progress, now)):
             news.append(Progressed(member.job, attempt.number, seen.progress))

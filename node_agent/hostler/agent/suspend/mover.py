@@ -26,10 +26,11 @@ _IDLE_MIB = 128
 
 
 class NotNowError(Exception):
-    """The job is unharmed. If `lasting`, another try would end the same way."""
+    """The job is unharmed. If `lasting`, another try would end the same way. `code` is the driver's."""
 
-    def __init__(self, reason: str, lasting: bool = False) -> None:
+    def __init__(self, reason: str, lasting: bool = False, code: int | None = None) -> None:
         super().__init__(reason)
+        self.code = code
         self.lasting = lasting
 
 
@@ -98,8 +99,10 @@ class Mover:
     def unlock(self) -> None:
         with _refusing():
             for process in self._moved:
-                if self._state(process) == ProcessState.LOCKED:
+                if (state := self._state(process)) == ProcessState.LOCKED:
                     self._move("Unlock", process)
+                elif state != ProcessState.RUNNING and tree.is_alive(process):
+                    raise NotNowError(f"process {process.pid} is not back on its GPU yet")
         self._moved, self._free_mib = {}, []
 
     def is_out(self) -> bool:
@@ -215,7 +218,7 @@ def _refusing() -> Iterator[None]:
     try:
         yield
     except DriverError as error:
-        raise NotNowError(str(error), lasting=error.code != NOT_READY) from None
+        raise NotNowError(str(error), error.code != NOT_READY, error.code) from None
 
 
 def _held_mib(card: CardMemory, pids: Collection[int] | None) -> int | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 # The frameworks count only what they allocate, and not the CUDA context.
-_CONTEXT_MIB = 512
+_CONTEXT_MIB = 768
 _TORCH, _TORCH_KEY = "PYTORCH_CUDA_ALLOC_CONF", "per_process_memory_fraction"
 _JAX = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _LAUNCHER = re.compile(r"python[\d.]*|torchrun|accelerate")

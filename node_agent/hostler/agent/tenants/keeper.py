@@ -18,8 +18,9 @@ from hostler.agent.tenants.usage import Usage
 from hostler.proto.messages import GpuUse
 from hostler.proto.tenants import Place, Plans, TenantUse
 
-# The driver's figures are read one after another, so memory may seem to be nobody's for so many looks.
-_LOOKS = 5
+# The driver's figures are read one after another, so memory may seem to be nobody's for so many samples.
+_LOOKS = 4
+_OLD_SHIM = "an older Hostler started it"
 
 
 class Lodger(NamedTuple):
@@ -44,6 +45,7 @@ class _Card:
     """`foreign_mib` is what processes outside Hostler hold. While a tenant moves, that is uncertain."""
 
     kept: dict[str, _Kept] = field(default_factory=dict)
+    measured_at: float = 0.0
     foreign_mib: int = 0
     at_least_mib: deque[int] = field(default_factory=lambda: deque(maxlen=_LOOKS))
 
@@ -75,17 +77,20 @@ class TenantKeeper:
             for key, kept in card.kept.items():
                 with contextlib.suppress(OSError):
                     kept.seat = board.seat(key)
-            if holding := self._watch.holding(uuid):
+            if (holding := self._watch.holding(uuid)) and holding.at > card.measured_at:
+                card.measured_at = holding.at
                 self._measure(card, holding)
 
     def uses(self) -> dict[str, TenantUse]:
-        """By member key. One that is suspended, or has an older shim, has none."""
+        """By member key. One that is suspended has none."""
         uses, now = {}, time.monotonic()
         for uuid, card in self._cards.items():
             for key, kept in card.kept.items():
                 if kept.seat and not kept.seat.suspended:
                     use = kept.usage.use(kept.seat, bool(kept.lodger.brief.emulator_dir), now)
                     uses[key] = replace(use, cap=self._watch.cap_of(uuid, kept.lodger.brief))
+                elif not kept.lodger.brief.card_mib:
+                    uses[key] = TenantUse(stuck=_OLD_SHIM, cap="none")
         return uses
 
     def gpus(self) -> dict[str, GpuUse]:
@@ -110,7 +115,7 @@ class TenantKeeper:
             kept.usage.see(kept.seat, mib, holding.percent_of(shim_pid, len(running)), holding.at)
             if kept.seat.moving or kept.seat.since > holding.at:
                 on_the_way_mib += max(0, share_mib - (mib or 0))
-            if mib and mib > share_mib and not kept.outgrown:
+            elif mib and mib > share_mib and not kept.outgrown:
                 with contextlib.suppress(OSError):
                     kept.lodger.directory.write(Outgrown(mib))
                     kept.lodger.directory.ring()
@@ -121,7 +126,7 @@ class TenantKeeper:
 
 def _hindrance(kept: Mapping[str, _Kept]) -> str | None:
     for each in kept.values():
-        why = each.seat.stuck if each.seat else None if each.lodger.brief.card_mib else "its shim is too old"
+        why = each.seat.stuck if each.seat else None if each.lodger.brief.card_mib else _OLD_SHIM
         if why:
             return f"job {each.lodger.brief.launch.job} cannot be parked: {why}"
     return None

@@ -7,8 +7,7 @@ from msgspec import Struct
 from hostler.proto.tenants import TURN_OVER_SWITCH, Place
 from hostler.proto.units import format_size
 
-# Without a plan, a tenant that finds no room for so many turns goes to the end of the line.
-GIVES_UP_AFTER = 4
+_GIVES_WAY_AFTER = 4
 
 
 class Seat(Struct, frozen=True, kw_only=True):
@@ -26,6 +25,7 @@ class Seat(Struct, frozen=True, kw_only=True):
     frozen: bool = False
     suspended: bool = False
     pinned: bool = False
+    oversubscribes: bool = False
     away_s: float = 0.0
     swaps: int = 0
     switch_s: float = 0.0
@@ -36,6 +36,10 @@ class Seat(Struct, frozen=True, kw_only=True):
     def claims(self) -> bool:
         """From before the first byte of it comes in, until after the last has gone."""
         return self.place != "parked" or self.moving
+
+    @property
+    def could_make_room(self) -> bool:
+        return self.claims and not (self.pinned or self.stuck)
 
     def away_by(self, now: float) -> float:
         return self.away_s + (0.0 if self.place == "running" else max(0.0, now - self.since))
@@ -56,6 +60,16 @@ def lacks_room(
     return f"its GPU has {format_size(max(0, free_mib))} free, and it needs {format_size(need_mib)}"
 
 
+def gives_way(seats: Mapping[str, Seat], blocked_s: float, turn_s: float) -> bool:
+    """Without a plan, the first in line goes to its end if no more room will be made for it."""
+    hopeful = any(seat.could_make_room for seat in seats.values())
+    return blocked_s > (
+        _GIVES_WAY_AFTER * max(turn_s, *(TURN_OVER_SWITCH * s.switch_s for s in seats.values()))
+        if hopeful
+        else 1
+    )
+
+
 def unplanned(key: str, seats: Mapping[str, Seat], turn_s: float, now: float) -> Place:
     """The tenant that has waited longest comes in, and those that have had a turn make room one by one.
 
@@ -67,11 +81,11 @@ def unplanned(key: str, seats: Mapping[str, Seat], turn_s: float, now: float) ->
         return "running" if key == first else "parked"
     if first is None or not seats[first].blocked or any(seat.moving for seat in seats.values()):
         return "running"
+    if not any(seat.oversubscribes for seat in seats.values()):  # so no RAM is booked for parking
+        return "running"
     done = [
         (seat.since, k)
         for k, seat in seats.items()
-        if seat.claims
-        and not (seat.pinned or seat.stuck)
-        and now - seat.since >= max(turn_s, TURN_OVER_SWITCH * seat.switch_s)
+        if seat.could_make_room and now - seat.since >= max(turn_s, TURN_OVER_SWITCH * seat.switch_s)
     ]
     return "parked" if done and min(done)[1] == key else "running"

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from hostler.agent import tree
 from hostler.agent.directory import Brief, MemberDir
 from hostler.agent.suspend.body import Body
-from hostler.agent.suspend.calls import DriverError
+from hostler.agent.suspend.calls import NOT_SUPPORTED, DriverError
 from hostler.agent.suspend.mover import NotNowError, RuinedError
 from hostler.agent.tenants import rules
 from hostler.agent.tenants.board import Board
@@ -26,7 +26,8 @@ from hostler.proto.tenants import Place
 
 _LOOK_EVERY_S = 0.25
 _STRAYS_EVERY_S = 1.0
-_STUCK_FOR_S = 30.0
+# After a failure it is left on the card for this long, and twice as long after each further one.
+_FIRST_STUCK_S, _LONGEST_STUCK_S = 5.0, 3600.0
 _FOR_EVER = float("inf")
 
 
@@ -48,6 +49,7 @@ class Tenancy(Body):
             since=time.monotonic(),
             frozen=self._calls.real,
             pinned=launch.pinned,
+            oversubscribes=launch.oversubscribes,
         )
         self._key = directory.key
         self._board = Board(directory.path.parent, launch.gpus[0])
@@ -60,6 +62,7 @@ class Tenancy(Body):
         self._stopping = self._ended = False
         self._looked_at = self._strays_at = self.seat.since
         self._stuck_until = self._out_s = 0.0
+        self._stuck_s = _FIRST_STUCK_S
         self._blocked_since = _FOR_EVER
         self._shut_gate(True)
 
@@ -148,24 +151,25 @@ class Tenancy(Body):
             return "running", False
         if plan:
             return seat.place, False
-        if now - self._blocked_since > rules.GIVES_UP_AFTER * self._brief.turn_s:
+        seats = self._board.seats() | {self._key: seat}
+        if not seat.claims and rules.gives_way(seats, now - self._blocked_since, self._brief.turn_s):
             self._blocked_since = _FOR_EVER
             self._sit(place="parked")
-        return rules.unplanned(
-            self._key, self._board.seats() | {self._key: seat}, self._brief.turn_s, now
-        ), False
+            return "parked", False
+        return rules.unplanned(self._key, seats, self._brief.turn_s, now), False
 
     def _go(self, wanted: Place) -> None:
         if wanted == self.seat.place or self.seat.place == "parked" or self.seat.moving:
             return
         if wanted == "parked":
+            self._board.sit(self._key, self.seat)  # with the disk full, nobody could claim its room
             self._park(freeze=False)
         elif wanted == "locked":
             self._shut_gate(True)
             self._or_undo(self._mover.lock)
             self._sit(place="locked")
         else:
-            self._mover.unlock()
+            self._or_undo(self._mover.unlock)
             self._lend_ram(0)
             self._shut_gate(False)
             self._sit(place="running")
@@ -180,7 +184,9 @@ class Tenancy(Body):
             self._mover.restore()
         except NotNowError as error:
             self._blocked_since = min(now, self._blocked_since)
-            self._sit(blocked=str(error), moving=self.seat.moving and not self._mover.is_out())
+            self._sit(blocked=str(error))
+            if self.seat.moving and self._mover.is_out():
+                self._sit(moving=False, **({} if self.seat.place == "parked" else {"place": "parked"}))
             raise
         switch_s = self._out_s and self._out_s + time.monotonic() - began
         self._new, self._blocked_since = False, _FOR_EVER
@@ -220,7 +226,7 @@ class Tenancy(Body):
         self._lend_ram(self.seat.share_mib)
         self._or_undo(lambda: self._mover.out(self._brief.card_mib, self._check_ram, freeze))
         if claimed:
-            self._out_s = time.monotonic() - began
+            self._out_s, self._stuck_s = time.monotonic() - began, _FIRST_STUCK_S
             self._sit(place="parked", moving=False, swaps=self.seat.swaps + self._mover.has_users)
         self._keep_off()
 
@@ -244,7 +250,8 @@ class Tenancy(Body):
         try:
             move()
         except NotNowError as error:
-            self._stuck_until = _FOR_EVER if error.lasting else time.monotonic() + _STUCK_FOR_S
+            self._stuck_until = _FOR_EVER if error.code == NOT_SUPPORTED else time.monotonic() + self._stuck_s
+            self._stuck_s = min(_LONGEST_STUCK_S, 2 * self._stuck_s)
             self._sit(stuck=str(error), moving=self.seat.claims)
             raise
 
