@@ -5,18 +5,24 @@ less the sentences. Job 7 ended while the cluster was down, and job 9 was waitin
 
 format-1-preemption.msgpack is the records of a ledger with gangs, holds and each way of making way.
 curve-1.msgpack is one value of the stream HOSTLER_CURVES.
+tenants-1.json is an oversubscribing booking, a seat, a posted plan and a value of HOSTLER_PEAKS.
 """
 
 import json
 import subprocess
 
 import msgpack
+import msgspec
 
+from hostler.agent.tenants.board import Posted
+from hostler.agent.tenants.rules import Seat
 from hostler.ledger.apply import apply
 from hostler.ledger.state import State
 from hostler.ledger.validate import validate
 from hostler.proto.codec import decode, decode_record
 from hostler.proto.cpus import Learned
+from hostler.proto.job import Member
+from hostler.proto.tenants import Peaks
 from tests.support.cluster import REPO, Cluster
 
 STORED = REPO / "tests/stored"
@@ -61,6 +67,12 @@ def test_a_learned_curve():
     assert decode((STORED / "curve-1.msgpack").read_bytes(), Learned) == Learned(
         kind="0123456789abcdef01234567", model="Tesla T4", wants=9.5, points=((3, 0.25, 6), (9.5, 0.75, 30))
     )
+
+
+def test_what_is_stored_of_tenants():
+    stored = json.loads((STORED / "tenants-1.json").read_text())
+    for value, kind in zip(stored, (Member, Seat, Posted, Peaks), strict=True):
+        assert cut_to(json.loads(msgspec.json.encode(msgspec.convert(value, kind))), value) == value
 
 
 def test_format_1_with_preemption():

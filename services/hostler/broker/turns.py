@@ -110,9 +110,8 @@ class Planner:
             use = tenant.use
             lot = lots.get(tenant.key) or _Lot(tenant, now - use.for_s * (use.place != "running"))
             lot.tenant, lot.size_mib, self._lots[tenant.key] = tenant, sizes[tenant.key], lot
-            if (
-                lot.idle_since is not None and not use.idle
-            ):  # it has waited, in effect, since it last computed
+            # One that wakes has waited, in effect, since it last computed.
+            if lot.idle_since is not None and not use.idle:
                 lot.waits_since = min(lot.waits_since, lot.idle_since)
             lot.idle_since = None if not use.idle else now if lot.idle_since is None else lot.idle_since
         switches_s = [each.use.switch_s for each in tenants if each.use.switch_s]

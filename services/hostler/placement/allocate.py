@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from hostler.ledger.state import Hold, Job, Queue, State
 from hostler.placement import holds, reasons
 from hostler.placement.cpus.allocator import Allocator
-from hostler.placement.fit import Need, Peak, place
+from hostler.placement.fit import Need, place
 from hostler.placement.floor import Floor, is_pinned
 from hostler.placement.preempt import Preemptor
+from hostler.placement.room import Peak
 from hostler.placement.victims import Claim
 from hostler.proto import limits
 from hostler.proto.config import Config

@@ -2,135 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from hostler.ledger.books import Books
-from hostler.ledger.state import Appetite
-from hostler.placement.pairing import Hunger
+from hostler.placement.room import Room
 from hostler.placement.topology import closest, spread
 from hostler.proto import limits
 from hostler.proto.job import Member, Shape
-from hostler.proto.messages import GpuUse
 from hostler.proto.node import Gpu, NodeInfo
 
 # Less than this does not count against a node, so that best fit decides among those that are much alike.
 _LEAST_STRANDED_GPUS = 0.1
-_NO_APPETITE = Appetite()
-
-
-@dataclass(slots=True)
-class Room:
-    """A node during one pass. `gpus` are the healthy ones, and `offers` is None without a broker.
-
-    `awaited` counts the suspended jobs that need each GPU back. Others take the least awaited.
-    `hunger` is None while the CPU allocator knows of no kind of job.
-    A room is replaced when its books change, so what was `tried` in it holds for all the jobs of a sweep.
-    """
-
-    info: NodeInfo
-    books: Books
-    gpus: Sequence[Gpu]
-    offers: Mapping[int, int] | None
-    reserve_mib: int
-    awaited: Mapping[str, int] = field(default_factory=dict)
-    appetite: Appetite = _NO_APPETITE
-    hunger: Hunger | None = None
-    uses: Mapping[str, GpuUse] = field(default_factory=dict)
-    oversubscribe: float = 1.0
-    tried: "dict[Need, tuple[Fit, ...]]" = field(default_factory=dict)
-    _most_gpus: int | None = None
-
-    @property
-    def healthy(self) -> NodeInfo:
-        return replace(self.info, gpus=tuple(self.gpus))
-
-    @property
-    def free_gpus(self) -> list[Gpu]:
-        owners, tenants = self.books.owners, self.books.tenants
-        return [gpu for gpu in self.gpus if gpu.uuid not in owners and gpu.uuid not in tenants]
-
-    @property
-    def most_gpus(self) -> int:
-        """No more than this many are free. A job may own a GPU that its node no longer lists."""
-        if self._most_gpus is None:
-            owners = self.books.owners
-            self._most_gpus = len([gpu for gpu in self.gpus if gpu.uuid not in owners])
-        return self._most_gpus
-
-    def with_books(self, books: Books) -> "Room":
-        return Room(
-            self.info,
-            books,
-            self.gpus,
-            self.offers,
-            self.reserve_mib,
-            self.awaited,
-            self.appetite,
-            self.hunger,
-            self.uses,
-            self.oversubscribe,
-        )
-
-    @property
-    def kept_cpus(self) -> int:
-        """Free cores that a job without GPUs may not take: it leaves one for each GPU, free or in use."""
-        books = self.books
-        return max(len(self.free_gpus), len(self.gpus) - books.cpus + books.gpuless_cpus)
-
-    def spare_mib(self, gpu: Gpu) -> int:
-        """What one more tenant could have. Without the broker, a tenant gets only a card of its own."""
-        if gpu.uuid in self.books.owners:
-            return 0
-        if self.offers is not None:
-            return max(0, self.offers.get(gpu.index, 0) - self.books.lent_mib(gpu.uuid))
-        return gpu.lendable_mib(self.reserve_mib) if self.books.is_free(gpu.uuid) else 0
-
-    def swaps(self, gpu: Gpu) -> bool:
-        return gpu.uuid in self.uses and self.uses[gpu.uuid].no_swap is None
-
-    def in_turns_mib(self, gpu: Gpu) -> int:
-        """What one more could have by taking turns with those that are not pinned."""
-        books, uuid = self.books, gpu.uuid
-        if self.offers is None or uuid in books.owners or not self.swaps(gpu):
-            return 0
-        if len(books.tenants.get(uuid, ())) >= limits.TENANTS_IN_TURNS:
-            return 0
-        pinned_mib = books.pinned_mib(uuid)
-        room_mib = self.offers.get(gpu.index, 0) - pinned_mib
-        return max(0, min(room_mib, pinned_mib + int(self.oversubscribe * room_mib) - books.lent_mib(uuid)))
-
-
-class Peak:
-    """No node has more free than this. It spares a full cluster a search for every queue."""
-
-    def __init__(self, rooms: Collection[Room]) -> None:
-        self._rooms = rooms
-        self.gpus = max([room.most_gpus for room in rooms], default=0)
-
-    def rules_out(self, shape: Shape) -> bool:
-        if shape.gpus > self.gpus or (shape.gpu_memory_mib and shape.gpu_memory_mib > self._gpu_memory_mib):
-            return True
-        coreless = shape.gpu_memory_mib and not shape.cpus
-        return (shape.least_cpus > self._cpus and not coreless) or shape.memory_mib > self._memory_mib
-
-    @cached_property
-    def _gpu_memory_mib(self) -> int:
-        return max(
-            [max(r.spare_mib(gpu), r.in_turns_mib(gpu)) for r in self._rooms for gpu in r.gpus], default=0
-        )
-
-    @cached_property
-    def _cpus(self) -> int:
-        return max([room.info.cpus - room.books.cpus for room in self._rooms], default=0)
-
-    @cached_property
-    def _memory_mib(self) -> int:
-        return max([room.info.memory_mib - room.books.memory_mib for room in self._rooms], default=0)
 
 
 class Lack(IntEnum):

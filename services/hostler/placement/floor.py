@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from hostler.ledger.books import Books
 from hostler.ledger.state import Hold, Job, MemberState, State
 from hostler.placement.cpus.allocator import Allocator
-from hostler.placement.fit import Need, Room, miss
+from hostler.placement.fit import Need, miss
 from hostler.placement.pairing import Hunger
+from hostler.placement.room import Room
 from hostler.proto.config import Config
 from hostler.proto.job import JobState, Member
 from hostler.proto.messages import Offers, Report

@@ -92,9 +92,9 @@ class Tenancy(Body):
             except OSError:  # The disk may be full. A claim that is not written is not acted on.
                 pass
             except RuinedError as error:
-                self._ruin(str(error))
+                self.ruined = str(error)
             except Exception as error:  # nobody knows in what state the job is, so it must not hang there
-                self._ruin(f"Hostler failed: {error!r}")
+                self.ruined = f"Hostler failed: {error!r}"
 
     def suspend(self, image_mib: int) -> None:
         with self._moving:
@@ -231,9 +231,9 @@ class Tenancy(Body):
         self._keep_off()
 
     def _keep_off(self) -> None:
-        if self._calls.real and not (
-            self._new or self._mover.has_users or self._stopping or self.seat.claims
-        ):
+        """Without a CUDA process to lock, only freezing keeps it from taking memory that is another's."""
+        exempt = self._new or self._stopping or self.seat.claims
+        if self._calls.real and not exempt and not self._mover.has_users:
             if not self._mover.frozen:
                 self._or_undo(lambda: self._mover.out(self._brief.card_mib, self._check_ram))
             self._sit(frozen=True)
@@ -269,6 +269,3 @@ class Tenancy(Body):
                 self._board.sit(self._key, seat)
                 self._written = seat
                 self._on_change()
-
-    def _ruin(self, why: str) -> None:
-        self.ruined = why
