@@ -66,7 +66,7 @@ def test_a_cluster_on_nvml(start, machine):
     assert cluster.wait(waiting).last_lines == ["GPU-3"]
 
     # The broker does not lend what somebody outside Hostler holds.
-    tenant = cluster.submit(FOREVER, gpu_memory="5GiB")
+    tenant = cluster.submit(FOREVER, gpu_memory="5GiB", preempt="never")
     probe = cluster.submit(FOREVER, gpu_memory="38GiB", preempt="never")
     cluster.running(tenant)
     outsider = machine.occupy(3, 30_000)

@@ -81,6 +81,7 @@ def test_an_idle_tenant_is_parked_first_runs_on_and_gets_back_in(start, tmp_path
     shown = cluster.cli("gpus").stdout
     assert "22.85GiB lent to 3 tenants" in shown
     assert "[########        ]" in shown
+    assert cluster.client.job(busy).run_s > 3
     assert "oversubscribed" in cluster.told(newcomer, "started")
     (card,) = json.loads(cluster.cli("gpus", "--json").stdout)["nodes"][0]["gpus"]
     assert (card["turn_s"], len(card["tenants"])) == (2, 3)
@@ -111,6 +112,17 @@ def test_a_job_that_wants_the_whole_card_suspends_tenants_wherever_they_are(star
     for job in jobs:
         was = cluster.client.job(job).progress.epoch
         cluster.job_when(job, lambda job, was=was: job.progress.epoch > was)
+
+
+def test_a_pinned_tenant_joins_a_full_card_and_the_others_go_round_beside_it(start):
+    shared = Shared.emulated(start)
+    jobs = [shared.submit(LONG_S, 6000) for _ in range(3)]
+    shared.parked(jobs[0])
+    pinned = shared.submit(LONG_S, 6000, preempt="never")
+    shared.when(pinned, lambda tenant: tenant.used_mib)
+    for job, was in [(job, shared.tenants()[job].swaps) for job in jobs]:
+        shared.when(job, lambda tenant, was=was: tenant.swaps > was)
+    assert (shared.tenants()[pinned].swaps, shared.gpu().suspended) == (0, [])
 
 
 def test_a_program_that_never_uses_an_emulated_card_just_runs_and_keeps_its_time_limit(start):

@@ -8,7 +8,7 @@ from hostler.broker import peaks
 from hostler.placement.observe import observe
 from hostler.proto import events as e
 from hostler.proto.config import BrokerConfig
-from hostler.proto.job import Exit, Member
+from hostler.proto.job import Exit, MakeWay, Member
 from hostler.proto.messages import GpuUse, MemberReport, Report
 from hostler.proto.tenants import Peaks
 from tests.support.world import World, node
@@ -39,6 +39,35 @@ def test_a_free_gpu_is_used_first_and_then_the_least_contended():
     members = started(swapping(node("a", gpus=2), node("b", gpus=1)), 15).values()
     assert [m.oversubscribes for m in members] == [False] * 9 + [True] * 6
     assert sorted(m.gpus[0] for m in members) == sorted(["a0", "a1", "b0"] * 5)
+
+
+def test_tenants_leave_a_core_for_each_free_gpu():
+    members = started(swapping(node("a", gpus=4, cpus=8)), 20).values()
+    assert sorted(m.gpus[0] for m in members) == sorted(["a0", "a1", "a2", "a3"] * 5)
+
+
+def test_a_pinned_tenant_joins_a_full_card_if_the_others_can_still_take_turns():
+    world = swapping(node("a", gpus=1))
+    started(world, 6)
+    assert [(m.pinned, m.oversubscribes) for m in started(world, 3, preempt="never").values()] == [
+        (True, True)
+    ]
+    assert world.reason_of(8).endswith("4.15GiB free on its best card, even if it is lent 5 times over")
+
+
+def test_a_suspended_tenant_comes_back_to_a_card_that_has_filled_by_taking_turns():
+    world = swapping(node("a", gpus=1, cpus=3))
+    first, *_ = started(world, 1, preempt="suspend")
+    waiting = world.submit(cpus=1)
+    world.write(e.Held(waiting, (Member(node="a", cpus=1, memory_mib=1),), (first,)))
+    world.write(e.Preempted(first, 1, waiting, "", MakeWay(number=1, how="suspend")))
+    world.answer(first, "suspended"), world.cancel(waiting)
+    for _ in range(3):
+        member = Member(node="a", gpus=("a0",), gpu_memory_mib=5280, cpus=1, memory_mib=1)
+        world.write(e.Started(world.submit(**THIRD), 1, (member,)))
+    assert [type(each) for each in world.decide()] == [e.Resumed]
+    booking = world.state.jobs[first].attempts[0].members[0].booking
+    assert (booking.oversubscribes, booking.cpus) == (True, 0)
 
 
 def test_host_ram_backs_every_tenant_for_as_long_as_any_oversubscribes():

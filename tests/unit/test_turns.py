@@ -78,6 +78,14 @@ def test_idle_tenants_are_parked_first_and_give_up_their_trial_turns():
     assert waker.done_s > 0
 
 
+def test_an_idle_tenant_is_found_out_even_if_turns_are_shorter_than_that_takes():
+    card = Card(memory_mib=2 * GIB)
+    card.config = type(card.config)(turn=2)
+    card.start_broker()
+    idler, *_ = card.add(GIB, **IDLE), card.add(GIB), card.add(GIB)
+    assert next(slot for slot in card.run(60).plan.slots if slot.key == idler).idle
+
+
 def test_turns_are_long_against_the_switch_that_was_measured():
     assert card_of(40, 40, 40, memory_mib=80 * GIB).run(300).plan.turn_s == pytest.approx(4 * 29.3, abs=1)
 

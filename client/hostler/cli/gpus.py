@@ -1,43 +1,48 @@
 """`hostler gpus`."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hostler.cli import terminal
-from hostler.cli.terminal import JsonFlag, cell, print_json, say, table
-from hostler.client import Client, NodeGpu, Tenant
+from hostler.cli.terminal import JsonFlag, WatchFlag, cell, print_json, table
+from hostler.client import Client, Node, NodeGpu, Tenant
 from hostler.proto.text import count, listed
 from hostler.proto.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-_WIDTH = 16
+_WIDTH, _WIDE = 16, 70
+_COLUMNS = ("JOB", "SLOT", "SHARE", "PEAK", "BUSY", "SWAPS", "STATE")
 _PLACES = ("running", "locked", "parked")
 _MARKS = dict(zip(_PLACES, (("#", "green"), ("=", "yellow"), ("-", "dim")), strict=True))
 
 
-def gpus(as_json: JsonFlag = False) -> None:
+def gpus(watch: WatchFlag = False, as_json: JsonFlag = False) -> None:
     """Show each GPU's slots: who is resident or parked, and how often each was swapped."""
-    nodes = Client().nodes()
-    cards = [(node.name, gpu) for node in nodes for gpu in node.gpus]
-    if as_json:
-        print_json({"nodes": [{"name": node.name, "gpus": node.gpus} for node in nodes]})
-    elif cards:
-        terminal.show(*(part for name, gpu in cards for part in _card(name, gpu)))
+    client = Client()
+    if watch:
+        terminal.watch(lambda width: _cards(client.nodes(), width), as_json)
+    elif as_json:
+        print_json({"nodes": [{"name": node.name, "gpus": node.gpus} for node in client.nodes()]})
     else:
-        say("No node has a GPU.")
+        terminal.show(*_cards(client.nodes(), terminal.console().width))
 
 
-def _card(node: str, gpu: NodeGpu) -> list["RenderableType"]:
+def _cards(nodes: Sequence[Node], width: int) -> list["RenderableType"]:
+    parts = [part for node in nodes for gpu in node.gpus for part in _card(node.name, gpu, width)]
+    if width >= _WIDE and any(gpu.tenants for node in nodes for gpu in node.gpus):
+        parts.append(cell("A bar is a card: # running, = locked in GPU memory, - parked in host RAM", "dim"))
+    return parts or ["No node has a GPU."]
+
+
+def _card(node: str, gpu: NodeGpu, width: int) -> list["RenderableType"]:
     title = cell(f"{node} GPU {gpu.index}: {gpu.model}, {format_size(gpu.memory_mib)}", "bold")
     title.append(cell(f"; {'; '.join(filter(None, _facts(gpu)))}", "not bold"))
     tenants = sorted(gpu.tenants, key=lambda t: (_PLACES.index(t.place), t.before is None, t.before, t.job))
-    rows = [_row(tenant, gpu.memory_mib) for tenant in tenants]
-    return (
-        [title, table(["JOB", "SLOT", "SHARE", "PEAK", "BUSY", "SWAPS", "STATE"], rows), ""]
-        if rows
-        else [title]
-    )
+    shown = [name for name in _COLUMNS if width >= _WIDE or name in ("JOB", "SWAPS", "STATE")]
+    rows = [dict(zip(_COLUMNS, _row(tenant, gpu.memory_mib), strict=True)) for tenant in tenants]
+    return [title, table(shown, [[row[name] for name in shown] for row in rows]), ""] if rows else [title]
 
 
 def _facts(gpu: NodeGpu) -> list[str | None]:
@@ -64,5 +69,5 @@ def _row(tenant: Tenant, card_mib: int) -> tuple[object, ...]:
         end = round(_WIDTH * (tenant.slot_mib + tenant.share_mib) / card_mib)
         bar = f"[{' ' * start + mark * max(1, end - start):{_WIDTH}.{_WIDTH}}]"
     busy = "-" if tenant.utilisation_percent is None else f"{tenant.utilisation_percent}%"
-    sizes = map(format_size, (tenant.share_mib, tenant.peak_mib))
+    sizes = (format_size(mib) if mib else "-" for mib in (tenant.share_mib, tenant.peak_mib))
     return tenant.job, cell(bar, colour), *sizes, busy, tenant.swaps, tenant.reason

@@ -1,7 +1,7 @@
 """The commands that look at jobs and nodes, wait for jobs, and cancel them."""
 
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +10,9 @@ from hostler.cli.terminal import JsonFlag, print_json, say
 from hostler.client import ApiError, Client, Job, JobState
 from hostler.proto.problems import UserError
 from hostler.proto.units import parse_duration
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 JobId = Annotated[int, typer.Argument(metavar="ID", show_default=False, help="The job.")]
 JobIds = Annotated[list[int], typer.Argument(metavar="ID", show_default=False, help="One or more jobs.")]
@@ -25,7 +28,7 @@ def jobs(
     user: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many, unfinished jobs first.")] = 50,
     every: Annotated[bool, typer.Option("--all", "-a", help="No limit.")] = False,
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Refresh every second, until Ctrl-C.")] = False,
+    watch: terminal.WatchFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List jobs, with their progress and what each is waiting for."""
@@ -43,18 +46,12 @@ def jobs(
             found = list(by_id.values())
         return sorted(found[:most], key=lambda job: job.id), more
 
-    if watch and as_json:
-        raise UserError("--watch draws a table, so it does not go with --json")
-    if watch:
-        from rich.live import Live
+    def draw(width: int) -> list["RenderableType"]:
+        """The bottom may be cut off, so that is where the oldest and the finished jobs go."""
+        return [tables.jobs(sorted(fetch(limit)[0], key=lambda job: (_interest(job), -job.id)), width)]
 
-        console = terminal.console()
-        with Live(console=console, auto_refresh=False, screen=console.is_terminal) as live:
-            while True:
-                # The bottom may be cut off, so that is where the oldest and the finished jobs go.
-                shown = sorted(fetch(limit)[0], key=lambda job: (_interest(job), -job.id))
-                live.update(tables.jobs(shown, console.width), refresh=True)
-                time.sleep(1)
+    if watch:
+        terminal.watch(draw, as_json)
     listed, more = fetch(None if every else limit)
     if as_json:
         print_json({"jobs": listed})

@@ -189,8 +189,8 @@ def _ranges(numbers: Sequence[int]) -> str:
 def _tenancy(shown: Job) -> str | None:
     if not (tenant := shown.attempts[-1].members[0].tenant if shown.attempts else None):
         return None
-    each = f" of {format_duration(tenant.switch_s)}" if tenant.switch_s else ""
-    peak = f"at most {format_size(tenant.peak_mib)} so far, held to its share by"
+    each = f" of {format_duration(tenant.switch_s)}" if (tenant.switch_s or 0) >= 0.1 else ""
+    peak = f"at most {format_size(tenant.peak_mib)} so far, " * bool(tenant.peak_mib) + "held to its share by"
     use = {"driver": f"{peak} the driver", "polling": f"{peak} polling"}.get(
         tenant.cap, "its use is not known"
     )

@@ -3,11 +3,14 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
+
+from hostler.proto.problems import UserError
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, as the HTTP API gives it.")]
+WatchFlag = Annotated[bool, typer.Option("--watch", "-w", help="Refresh every second, until Ctrl-C.")]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_WIDTH = 10_000
@@ -70,6 +74,20 @@ def table(
     for row in rows:
         result.add_row(*(value if isinstance(value, Text) else cell(value) for value in row))
     return result
+
+
+def watch(draw: Callable[[int], Iterable["RenderableType"]], as_json: bool) -> None:
+    """`draw` is given the terminal's width. Only Ctrl-C ends it."""
+    if as_json:
+        raise UserError("--watch draws a table, so it does not go with --json")
+    from rich.console import Group
+    from rich.live import Live
+
+    out = console()
+    with Live(console=out, auto_refresh=False, screen=out.is_terminal) as live:
+        while True:
+            live.update(Group(*draw(out.width)), refresh=True)
+            time.sleep(1)
 
 
 def show(*parts: "RenderableType") -> None:

@@ -67,7 +67,7 @@ class PlacementConfig(Struct, frozen=True):
 
 class BrokerConfig(Struct, frozen=True):
     reserve: Mib = Mib(512)
-    oversubscribe: Annotated[float, Meta(ge=1, le=100)] = 5.0
+    oversubscribe: Annotated[float, Meta(ge=1, le=100, title="a number from 1 to 100")] = 5.0
     turn: Seconds = Seconds(15)
 
 

@@ -88,11 +88,15 @@ class Answered(Struct, frozen=True, tag="answered"):
 
 
 class Resumed(Struct, frozen=True, tag="resumed"):
-    """A suspended job has its GPUs and its cores booked again."""
+    """A suspended job has its GPUs and its cores booked again.
+
+    Of a `tenancy`, only its cores and whether it oversubscribes count, as its card may have filled meanwhile.
+    """
 
     job: int
     attempt: int
     turn_s: float | None = None
+    tenancy: Member | None = None
 
 
 class Launched(Struct, frozen=True, tag="launched"):

@@ -33,6 +33,7 @@ class Presenter:
     ) -> views.Job:
         spec, role = job.spec, job.spec.roles[0]
         outcome = job.attempts[-1].outcome if job.attempts and job.state.finished else None
+        unrecorded_s = self._unrecorded_s(job)
         return views.Job(
             id=job.id,
             name=spec.name,
@@ -43,8 +44,8 @@ class Presenter:
             exit_code=outcome.code if outcome else None,
             progress=self._progress(job),
             rank=self._rank(job),
-            attained_gpu_s=round(job.attained_gpu_s(self._now), 3),
-            run_s=round(job.run_s(self._now), 3),
+            attained_gpu_s=round(job.attained_gpu_s(self._now) + job.weight * unrecorded_s, 3),
+            run_s=round(job.run_s(self._now) + unrecorded_s, 3),
             preemptions=job.preemptions,
             preemptible=self._preemptible(job),
             command=role.command if isinstance(role.command, str) else list(role.command),
@@ -152,6 +153,15 @@ class Presenter:
         tenant = self._tenant(attempt.members[0])
         waits = f"; {tenant.reason}" if tenant and tenant.place != "running" else ""
         return f"{'running' if launched else 'starting'} on {where}{waits}"
+
+    def _unrecorded_s(self, job: Job) -> float:
+        """The ledger has the run time of a tenant that takes turns only coarsely."""
+        member = attempt.members[0] if (attempt := job.live_attempt) else None
+        report = (
+            self._cluster.reports.get(member.booking.node) if member and member.ran_s is not None else None
+        )
+        seen = report.members.get(member.key) if member and report else None
+        return max(0.0, seen.run_s - (member.ran_s or 0.0)) if member and seen and seen.run_s else 0.0
 
     def _tenant(self, member: MemberState) -> views.Tenant | None:
         return tenants.tenant(member, self._cluster.reports.get(member.booking.node), self._cluster.plans)

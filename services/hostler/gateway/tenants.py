@@ -62,11 +62,11 @@ def _reason(use: TenantUse, slot: Slot | None) -> str:
     if use.moving:
         return "being copied in" if use.place == "parked" or use.stuck else "being copied out"
     if use.place == "running":
-        doing = "resident, and idle" if use.idle else "having its turn" if slot and slot.turn else "resident"
+        doing = "running, but idle" if use.idle else "having its turn" if slot and slot.turn else "running"
         return f"{doing}; it cannot be parked: {use.stuck}" if use.stuck else doing
     where = "locked in GPU memory" if use.place == "locked" else "parked" if use.lockable else "held still"
     if use.blocked:
-        return f"{where}: {use.blocked}"
+        return f"{where} until there is room: {use.blocked}"
     if slot is None or slot.turn:
         return f"{where} until its turn"
     if slot.before is None:

@@ -99,8 +99,14 @@ def resume(state: State, event: e.Resumed) -> None:
         return
     job, member = state.jobs[event.job], attempt.members[0]
     node = state.nodes[member.booking.node]
-    if node.silent_since is not None or not node.books.fits(node.info, member.lacks):
+    booking = member.booking
+    if (new := event.tenancy) and booking.gpu_memory_mib:
+        booking = replace(booking, cpus=new.cpus, oversubscribes=new.oversubscribes, backed=new.backed)
+    if node.silent_since is not None or not node.books.fits(
+        node.info, replace(booking, memory_mib=0, ports=())
+    ):
         return
+    member.booking = booking  # what it holds while it is suspended is the same by either
     assert member.make_way is not None
     _rebook(state, member, replace(member.make_way, resume=True), suspended=False)
     waited = format_duration(state.now - job.waiting_since)

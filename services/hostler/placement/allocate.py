@@ -223,7 +223,8 @@ class _Pass:
     def _start(self, job: Job, members: tuple[Member, ...], overdue: bool) -> None:
         turn_s = self._ranking.overdue[job.id] if overdue else None
         if job.id in self._state.suspended:
-            self._decisions.append(Resumed(job.id, len(job.attempts), turn_s))
+            tenancy = members[0] if members[0].gpu_memory_mib else None
+            self._decisions.append(Resumed(job.id, len(job.attempts), turn_s, tenancy))
         else:
             members = (replace(members[0], ports=self._ports(job, members[0].node)), *members[1:])
             self._decisions.append(Started(job.id, len(job.attempts) + 1, members, turn_s))

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from hostler.placement.room import Room
 from hostler.placement.topology import closest, spread
 from hostler.proto import limits
@@ -83,7 +85,7 @@ def miss(need: Need, room: Room) -> Miss | None:
 
 def fit(need: Need, room: Room) -> Fit:
     """For a need that does not `miss`."""
-    if need.place:
+    if need.place and not need.shape.gpu_memory_mib:
         return Fit((), need.place)
     shape, info, books = need.shape, room.info, room.books
     free = room.free_gpus
@@ -186,33 +188,30 @@ def _strands(room: Room, free: Sequence[Gpu], gpus: float, member: Member) -> in
 
 
 def _most_mib(need: Need, room: Room, gpu: Gpu) -> int:
-    in_turns = need.place.oversubscribes if need.place else not need.pinned
-    return max(room.spare_mib(gpu), room.in_turns_mib(gpu) if in_turns else 0)
+    return max(room.spare_mib(gpu), room.in_turns_mib(gpu, need.pinned))
 
 
 def _tenancies(need: Need, room: Room) -> list[tuple[Gpu, Member]]:
     """The cards that have the memory for a tenant, and its booking on each.
 
-    One that joins a shared card books no cores if it takes turns or none are free, or few could share one.
+    One that joins a shared card books no cores if it takes turns or they are short, or few could share one.
     """
     shape, share_mib, found = need.shape, need.shape.gpu_memory_mib, []
     for gpu in (gpu for gpu in _cards(need, room) if _most_mib(need, room, gpu) >= share_mib):
         over = room.spare_mib(gpu) < share_mib
         joins = gpu.uuid in room.books.tenants and room.swaps(gpu)
-        coreless = joins and (over or room.books.cpus >= room.info.cpus)
-        cpus = 0 if coreless else _booked_share(room, share_mib / gpu.memory_mib, len(room.free_gpus))
-        member = Member(
+        coreless = joins and (over or not room.has_a_core_to_spare)
+        member = need.place or Member(
             role=need.role,
             node=room.info.name,
             gpus=(gpu.uuid,),
             gpu_memory_mib=share_mib,
-            cpus=shape.cpus or cpus,
+            cpus=shape.cpus or _booked_share(room, share_mib / gpu.memory_mib, len(room.free_gpus)),
             memory_mib=shape.memory_mib,
-            oversubscribes=over,
-            backed=over and not gpu.emulated,
             pinned=need.pinned,
         )
-        found.append((gpu, need.place or member))
+        cpus = 0 if coreless and shape.cpus is None else member.cpus
+        found.append((gpu, replace(member, cpus=cpus, oversubscribes=over, backed=over and not gpu.emulated)))
     return found
 
 

@@ -108,8 +108,9 @@ class Floor:
         """A rule on cores gives way if the job could otherwise never run."""
         if attempt := job.live_attempt:
             place = attempt.members[0].lacks
-            shape = replace(job.queue.members[0], cpus=place.cpus, memory_mib=0)
-            needs = [Need(place.role, shape, None, place)]
+            shape = replace(job.queue.members[0], memory_mib=0)
+            shape = shape if place.gpu_memory_mib else replace(shape, cpus=place.cpus)
+            needs = [Need(place.role, shape, None, place, pinned=place.pinned)]
         else:
             roles = [(n, role.shape) for n, role in enumerate(job.spec.roles) for _ in range(role.count)]
             storages = job.queue.storages or [None] * len(roles)
@@ -127,7 +128,7 @@ class Floor:
 
     def _ruled(self, need: Need) -> Need:
         shape = need.shape
-        if shape.cpus is None:
+        if shape.cpus is None and not need.place:
             return need._replace(shape=replace(shape, cpus=self._static_cpus))
         return need._replace(spares_gpus=not (shape.gpus or shape.gpu_memory_mib))
 

@@ -97,6 +97,8 @@ def _describe(shape: Shape, miss: Miss) -> str:
             return f"{count(shape.gpus, gpu)}: {info.name} has {miss.free} of {total} free{note}"
         case Lack.GPU_MEMORY:
             note = " (the broker is not running, so no card is shared)" if room.offers is None else ""
+            if room.oversubscribe > 1 and any(map(room.swaps, room.gpus)) and room.books.tenants:
+                note = f", even if it is lent {room.oversubscribe:g} times over"
             wanted = f"{format_size(shape.gpu_memory_mib)} of one {gpu}"
             return f"{wanted}: {info.name} has {format_size(miss.free)} free on its best card{note}"
         case Lack.CPUS:

@@ -1,5 +1,6 @@
 """What a node has free during one pass, and the most that any has."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -89,16 +90,29 @@ class Room:
     def swaps(self, gpu: Gpu) -> bool:
         return gpu.uuid in self.uses and self.uses[gpu.uuid].no_swap is None
 
-    def in_turns_mib(self, gpu: Gpu) -> int:
-        """What one more could have by taking turns with those that are not pinned."""
+    @property
+    def has_a_core_to_spare(self) -> bool:
+        """Beyond one for each GPU that has none booked."""
+        owners, tenants = self.books.owners, self.books.tenants
+        bare = [
+            g
+            for g in self.gpus
+            if g.uuid not in owners and not any(t.cpus for t in tenants.get(g.uuid, {}).values())
+        ]
+        return self.info.cpus - self.books.cpus > len(bare)
+
+    def in_turns_mib(self, gpu: Gpu, pinned: bool = False) -> int:
+        """What one more could have if tenants take turns. One that is `pinned` must leave the others room."""
         books, uuid = self.books, gpu.uuid
         if self.offers is None or uuid in books.owners or not self.swaps(gpu):
             return 0
         if len(books.tenants.get(uuid, ())) >= limits.TENANTS_IN_TURNS:
             return 0
-        pinned_mib = books.pinned_mib(uuid)
-        room_mib = self.offers.get(gpu.index, 0) - pinned_mib
-        return max(0, min(room_mib, pinned_mib + int(self.oversubscribe * room_mib) - books.lent_mib(uuid)))
+        room_mib = self.offers.get(gpu.index, 0) - books.pinned_mib(uuid)
+        turning = [each.gpu_memory_mib for each in books.tenants.get(uuid, {}).values() if not each.pinned]
+        if pinned:
+            return max(0, room_mib - max([math.ceil(sum(turning) / self.oversubscribe), *turning]))
+        return max(0, min(room_mib, int(self.oversubscribe * room_mib) - sum(turning)))
 
 
 class Peak:

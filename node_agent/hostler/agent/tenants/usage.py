@@ -12,7 +12,7 @@ class Usage:
         self._mib: int | None = None
         self._peak_mib = 0
         self._on_card = False
-        self._idle = False
+        self._quiet_s = 0.0
         self._active_at = 0.0
         self._at = 0.0
         self._percent: int | None = None
@@ -21,14 +21,16 @@ class Usage:
         """`mib` is None if no process of it is on the card, and `percent` if the driver does not tell."""
         if at <= self._at:
             return
+        span_s = at - max(self._at, seat.since)
         self._at, self._on_card = at, mib is not None
         self._peak_mib = max(self._peak_mib, mib or 0)
         if seat.place != "running" or seat.moving or at <= seat.since:
             return
         if percent != 0 or (mib or 0) != (self._mib or 0):
-            self._active_at, self._idle = at, False
+            self._active_at, self._quiet_s = at, 0.0
+        else:  # over several turns, if they are short
+            self._quiet_s += span_s
         self._mib, self._percent = mib, percent
-        self._idle = self._idle or self._unused_s(seat) >= IDLE_S
 
     def use(self, seat: Seat, gated: bool, now: float) -> TenantUse:
         """A `gated` card keeps a tenant off even before it has a process there."""
@@ -44,7 +46,7 @@ class Usage:
             peak_mib=self._peak_mib,
             percent=self._percent if measured else None,
             unused_s=round(self._unused_s(seat), 2) if running else 0.0,
-            idle=self._idle and lockable,
+            idle=self._quiet_s >= IDLE_S and lockable,
             swaps=seat.swaps,
             switch_s=round(seat.switch_s, 3),
             blocked=seat.blocked,
