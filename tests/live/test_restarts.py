@@ -93,7 +93,7 @@ def test_jobs_start_without_the_ranker_and_the_broker(start):
         whole = cluster.submit(FOREVER, gpus=1)
         cluster.running(whole)
         first = cluster.submit(FOREVER, gpu_memory="9GiB")
-        second = cluster.submit(["true"], gpu_memory="9GiB")
+        second = cluster.submit(["true"], gpu_memory="9GiB", preempt="never")
         cluster.job_when(second, lambda job: "the broker is not running" in job.reason)
         cluster.client.cancel(first)
         assert cluster.wait(second).state == "succeeded"

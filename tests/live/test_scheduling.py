@@ -22,7 +22,8 @@ def order_after_a_retry(cluster, tmp_path):
     return marks.read_text().split()
 
 
-def test_elas_puts_a_job_that_has_had_service_behind_one_that_has_not(cluster, tmp_path):
+def test_elas_puts_a_job_that_has_had_service_behind_one_that_has_not(start, tmp_path):
+    cluster = start("--emulate-gpus", "4")  # with no history to rank by
     assert order_after_a_retry(cluster, tmp_path) == ["retried", "fresh", "retried"]
 
 
