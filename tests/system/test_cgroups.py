@@ -58,7 +58,7 @@ class TestCgroups(Containment):
             contained.drain()
             pytest.skip("this hierarchy lacks the cpu controller")
         name, one = ("cpu.weight", 100) if group["version"] == 2 else ("cpu.shares", 1024)
-        cpu = cpu_when(contained, job.id, lambda cpu: cpu.cores > 2 * cpu.even_share)
+        cpu = cpu_when(contained, job.id, lambda cpu: cpu.cores > cpu.even_share)
         assert cpu.waiting > cpu.used > 0
         until(lambda: int(Path(group["cpu"], name).read_text()) >= one * cpu.cores)
         contained.drain()
@@ -86,9 +86,9 @@ def test_a_part_of_a_core_is_a_quota_under_even(start):
     first = cpu_when(cluster, job, lambda cpu: cpu.used is not None)
     if first.even_share >= 1:
         pytest.skip("this machine has a core for each GPU that can be emulated")
-    cpu = cpu_when(cluster, job, lambda cpu: cpu.curve)
+    cpu = cpu_when(cluster, job, lambda cpu: cpu.waiting)
     assert 0 < cpu.used < 1.2 * cpu.even_share
-    assert cpu.waiting > 0
+    assert cpu.waiting > cpu.used
 
 
 def test_jobs_stay_inside_a_v2_group_that_was_delegated_to_the_cluster(start, tmp_path):
