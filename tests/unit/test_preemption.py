@@ -89,6 +89,33 @@ def test_a_job_has_its_minimum_run_after_its_start_up():
     assert world.victims() == {1: waiting}
 
 
+@pytest.mark.parametrize(("preempt", "members"), [("requeue", 1), ("suspend", 1), ("requeue", 2)])
+def test_a_slow_launch_is_no_part_of_the_minimum_run(preempt, members):
+    world = World(*(node(name, gpus=1) for name in "ab"[:members]))
+    job = world.submit(gpus=1, nodes=members, preempt=preempt)
+    world.write(*world.plan().decisions)
+    for member in range(members):
+        world.now += 100
+        world.write(e.Launched(job, 1, member, world.now, ()))
+    waiting = world.submit(gpus=1)
+    world.now += 59
+    world.forecasts(job, 9000)
+    assert world.victims() == {}
+    world.now += 1
+    assert world.victims() == {job: waiting}
+
+
+def test_a_launch_that_is_heard_of_after_a_cancel_does_not_lengthen_the_grace():
+    world = World(node("a", gpus=1))
+    job = world.submit(gpus=1)
+    world.write(*world.plan().decisions)
+    world.cancel(job)
+    cancelled_at = world.now
+    world.now += 5
+    world.write(e.Launched(job, 1, 0, world.now, ()))
+    assert world.state.jobs[job].attempts[-1].since == cancelled_at
+
+
 def test_a_job_that_loses_work_by_a_requeue_is_left_longer_each_time():
     world = given((1, 9900))
     short = world.submit(gpus=1)

@@ -58,8 +58,11 @@ def start(state: State, record_id: str, event: e.Started) -> None:
 
 def launched(state: State, event: e.Launched) -> None:
     if (member := _live_member(state, event)) and member.launched_at is None:
-        member.launched_at = between(state.jobs[event.job].attempts[-1].started_at, event.at, state.now)
-        member.cores = event.cores
+        job = state.jobs[event.job]
+        attempt = job.attempts[-1]
+        member.launched_at, member.cores = between(attempt.started_at, event.at, state.now), event.cores
+        if job.state == JobState.RUNNING:
+            attempt.since = max(attempt.since, member.launched_at)
 
 
 def exited(state: State, event: e.Exited) -> None:
