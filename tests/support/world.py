@@ -3,6 +3,8 @@
 from msgspec.structs import replace
 
 from hostler.admission.policy import admit, cancel
+from hostler.admission.quotas import set_quota
+from hostler.admission.timers import Timers
 from hostler.broker.policy import offer
 from hostler.ledger.apply import apply
 from hostler.ledger.state import State
@@ -20,7 +22,15 @@ from hostler.ranker.order import rank
 
 
 def node(
-    name, gpus=0, cpus=64, memory_gib=512, model="NVIDIA A100-SXM4-40GB", islands=(), numa=None, storage=""
+    name,
+    gpus=0,
+    cpus=64,
+    memory_gib=512,
+    model="NVIDIA A100-SXM4-40GB",
+    islands=(),
+    numa=None,
+    storage="",
+    **labels,
 ):
     """`islands` are groups of GPUs joined by NVLink, and `numa` gives each GPU's NUMA node."""
     cards = tuple(
@@ -35,7 +45,13 @@ def node(
         for index in range(gpus)
     )
     return NodeInfo(
-        name=name, agent_id=name, cpus=cpus, memory_mib=memory_gib * 1024, gpus=cards, storage=storage
+        name=name,
+        agent_id=name,
+        cpus=cpus,
+        memory_mib=memory_gib * 1024,
+        gpus=cards,
+        storage=storage,
+        labels=labels,
     )
 
 
@@ -57,6 +73,9 @@ class World:
     def configure(self, **settings):
         self.config = replace(self.config, ranker=replace(self.config.ranker, **settings))
 
+    def place_with(self, **settings):
+        self.config = replace(self.config, placement=replace(self.config.placement, **settings))
+
     def write(self, *events, epoch=1):
         seq = self.state.seq + 1
         record = e.Record(id=f"r{seq}", at=self.now, epoch=epoch, events=events)
@@ -65,7 +84,9 @@ class World:
         return outcomes
 
     def admit(self, **fields):
-        return admit(self.state, self.config, "ada", {"command": "true"} | fields).spec
+        command = {} if "steps" in fields or "roles" in fields else {"command": "true"}
+        admission = admit(self.state, self.config, "ada", command | fields)
+        return admission.bound_to([f"{self.state.seq}-{n}" for n in range(len(admission.envs))])
 
     def submit(self, **fields):
         return self.write(e.Submitted(self.admit(**fields)))[0].job
@@ -91,6 +112,7 @@ class World:
                 },
             )
             for name, n in self.state.nodes.items()
+            if n.silent_since is None
         }
         offers = offer(self.state, reports, self.config.broker) if self.broker_runs else None
         return allocate(self.state, reports, self.ranking(), offers, self.config, self.now, cpus=self.cpus)
@@ -163,4 +185,43 @@ class World:
             self.exit(job, member=member.index, **how)
 
     def state_of(self, job):
-        return self.state.jobs[job].state
+        return self.state.entries[job].state
+
+    def parts(self, group):
+        return list(self.state.entries[group].parts)
+
+    def live(self, group):
+        return list(self.state.entries[group].live)
+
+    def ending(self, job):
+        return self.state.entries[job].ending
+
+    def story(self, job):
+        return [(line.kind, line.message) for line in self.state.entries[job].story]
+
+    def nodes_of(self, job):
+        return [member.booking.node for member in self.state.jobs[job].attempts[-1].members]
+
+    def quota(self, **fields):
+        self.write(set_quota(self.state, "ada", fields))
+
+    def keep_time(self, now):
+        """As an admission that has only just started does."""
+        self.now = now
+        self.write(*Timers(self.state).due(now))
+
+    def pass_checks(self):
+        """Every replica that runs is found healthy."""
+        running = [job for job in self.state.replicas.values() if job.state == "running"]
+        self.write(*(e.Checked(j.id, len(j.attempts)) for j in running if not self.state.is_healthy(j)))
+
+    def settle(self):
+        """Until nothing more happens without a job ending by itself."""
+        for _ in range(20):
+            decided = self.decide()
+            stopping = any(job.state == "stopping" for job in self.state.placed.values())
+            self.make_way()
+            self.pass_checks()
+            if not (decided or stopping):
+                return
+        raise AssertionError(f"it does not settle: {decided}")

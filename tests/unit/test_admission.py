@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostler.admission.policy import default_name
+from hostler.admission.specs import default_name
 from hostler.proto.events import Submitted
 from hostler.proto.job import Shape
 from hostler.proto.problems import RefusedError
@@ -76,7 +76,7 @@ def test_a_default_never_makes_a_job_too_large():
         ({"progress": "(?P<done>.)(?P<totl>.)"}, "progress", "but not totl"),
         ({"user": "a\nb"}, "user", "one line"),
         ({"image": "ubuntu"}, "image", "does not support containers"),
-        ({"after": [1]}, "after", "does not support dependencies"),
+        ({"after": [1]}, "after", "there is no job 1"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -89,4 +89,4 @@ def _explain_waiting(client: Client, job_id: int, done: threading.Event) -> None
         pause_s = _SAY_WHY_AFTER_S if job.state == JobState.PENDING else _LOOK_AGAIN_S
         if job.state in (JobState.PENDING, JobState.SUSPENDED) and job.reason != said:
             said = job.reason
-            say(f"job {job_id} is {f'{job.state}: ' * said.startswith('made')}{said}")
+            say(f"job {job_id} is {f'{job.state}: ' * (not said.startswith(('waiting', 'just')))}{said}")

@@ -28,6 +28,9 @@ GpuMemory = Annotated[
 ]
 Cpus = Annotated[str | None, typer.Option(metavar="N", help="Cores to offer; may exceed the machine's.")]
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="RAM to offer; may exceed the machine's.")]
+Labels = Annotated[
+    list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="Label the node, as in zone=east.")
+]
 
 
 def up(
@@ -44,6 +47,7 @@ def up(
     gpu_memory: GpuMemory = None,
     cpus: Cpus = None,
     memory: Memory = None,
+    labels: Labels = None,
     config_file: ConfigFile = None,
     settings: Settings = None,
 ) -> None:
@@ -54,7 +58,12 @@ def up(
 
     home = ClusterDir((directory or default_dir()).resolve())
     overrides = _overrides(
-        "agent", emulate_gpus=emulate_gpus, gpu_memory=gpu_memory, cpus=cpus, memory=memory
+        "agent",
+        emulate_gpus=emulate_gpus,
+        gpu_memory=gpu_memory,
+        cpus=cpus,
+        memory=memory,
+        labels=_joined(labels),
     )
     file = config_file or (home.config if os.path.exists(home.config) else None)
     config = load(file, [*(settings or []), *overrides, *_overrides("gateway", port=port)])
@@ -70,6 +79,7 @@ def agent(
     gpu_memory: GpuMemory = None,
     cpus: Cpus = None,
     memory: Memory = None,
+    labels: Labels = None,
     config_file: ConfigFile = None,
     settings: Settings = None,
 ) -> None:
@@ -82,6 +92,7 @@ def agent(
         gpu_memory=gpu_memory,
         cpus=cpus,
         memory=memory,
+        labels=_joined(labels),
     )
     _become("agent", config_file, [*(settings or []), *overrides])
 
@@ -112,6 +123,10 @@ def require_linux() -> None:
 
 def _overrides(section: str, **flags: object) -> list[str]:
     return [f"{section}.{key}={value}" for key, value in flags.items() if value is not None]
+
+
+def _joined(labels: list[str] | None) -> str | None:
+    return ",".join(labels) if labels else None
 
 
 def _announce(text: str) -> None:

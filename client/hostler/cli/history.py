@@ -41,7 +41,8 @@ def history(
         cutoff = None if since is None else datetime.now(UTC) - timedelta(seconds=parse_duration(since))
     except ValueError as error:
         raise UserError(f"--since: {error}") from None
-    jobs = [job for job in Client().jobs(user=user) if cutoff is None or job.submitted_at >= cutoff]
+    jobs = [job for job in Client().jobs(user=user, parts=True) if job.kind in ("job", "task")]
+    jobs = [job for job in jobs if cutoff is None or job.submitted_at >= cutoff]
     data = as_csv(sorted(jobs, key=lambda job: job.id)).encode()
     if output is None or str(output) == "-":
         write_output([data])

@@ -36,8 +36,10 @@ def build(
     if user := os.environ.get("HOSTLER_USER"):
         request.setdefault("user", user)
     try:
-        if isinstance(workdir := request.get("workdir"), str) and file is not None:
-            request["workdir"] = os.path.abspath(file.parent / os.path.expanduser(workdir))
+        steps = request["steps"].values() if isinstance(request.get("steps"), dict) else ()
+        for part in (each for each in (request, *steps) if isinstance(each, dict)):
+            if isinstance(workdir := part.get("workdir"), str) and file is not None:
+                part["workdir"] = os.path.abspath(file.parent / os.path.expanduser(workdir))
         request |= {name: value for name, value in flags.items() if value is not None}
         if flags.get("workdir") is not None or request.get("workdir") is None:
             request["workdir"] = os.path.abspath(flags.get("workdir") or ".")
@@ -51,7 +53,9 @@ def build(
 
 def warnings(request: Mapping[str, Any]) -> Iterator[str]:
     """Habits from Slurm that would otherwise go wrong quietly, or only once the job's turn comes."""
-    if request.get("signal") and not (request.get("preempt") or request.get("time_limit")):
+    if request.get("signal") and not any(
+        map(request.get, ("preempt", "time_limit", "steps", "replicas", "daily"))
+    ):
         yield "the signal will not be sent; to be requeued by it, add --preempt requeue"
     words, workdir = request["command"], request["workdir"]
     if not (isinstance(words, list) and words and isinstance(workdir, str)):

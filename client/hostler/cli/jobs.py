@@ -18,6 +18,7 @@ JobId = Annotated[int, typer.Argument(metavar="ID", show_default=False, help="Th
 JobIds = Annotated[list[int], typer.Argument(metavar="ID", show_default=False, help="One or more jobs.")]
 
 TIMED_OUT = 124
+_PARTS_SHOWN = 20
 
 # When not every job fits the list, those that hold GPUs matter most, and old ones least.
 _BY_INTEREST = ("running,suspended,stopping", "pending", "succeeded,failed,cancelled")
@@ -28,6 +29,9 @@ def jobs(
     user: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many, unfinished jobs first.")] = 50,
     every: Annotated[bool, typer.Option("--all", "-a", help="No limit.")] = False,
+    group: Annotated[
+        int | None, typer.Option(metavar="ID", help="The parts of this array, pipeline, service or schedule.")
+    ] = None,
     watch: terminal.WatchFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -35,13 +39,14 @@ def jobs(
     client = Client()
 
     def fetch(most: int | None) -> tuple[list[Job], bool]:
-        found = client.jobs(state=state, user=user, limit=most and most + 1)
+        found = client.jobs(state=state, user=user, limit=most and most + 1, group=group)
         more = most is not None and len(found) > most
         if more and most and not state:
             by_id: dict[int, Job] = {}
             for states in _BY_INTEREST:
                 by_id |= {
-                    job.id: job for job in client.jobs(state=states, user=user, limit=most - len(by_id))
+                    job.id: job
+                    for job in client.jobs(state=states, user=user, limit=most - len(by_id), group=group)
                 }
             found = list(by_id.values())
         return sorted(found[:most], key=lambda job: job.id), more
@@ -59,7 +64,7 @@ def jobs(
         listed.sort(key=lambda job: not job.state.finished)  # what is live goes next to the prompt
         terminal.show(tables.jobs(listed, terminal.console().width))
     else:
-        say("No job matches." if state or user else "No jobs yet. Try: hostler run -- echo hello")
+        say("No job matches." if state or user or group else "No jobs yet. Try: hostler run -- echo hello")
     if more:
         say(f"There are more than these {limit}; see --all.")
 
@@ -75,7 +80,8 @@ def show(job_id: JobId, as_json: JsonFlag = False) -> None:
     if as_json:
         print_json(job)
     else:
-        terminal.show(*tables.job(job, client.events(job_id)))
+        parts = client.jobs(group=job_id, limit=_PARTS_SHOWN) if job.parts else []
+        terminal.show(*tables.job(job, client.events(job_id), parts[::-1]))
 
 
 def logs(

@@ -2,11 +2,12 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from hostler.cli import cluster, doctor, gpus, history, jobs, loadgen, simulate, submit
+from hostler.cli import cluster, doctor, gpus, groups, history, jobs, loadgen, simulate, submit, teams
 from hostler.cli.terminal import say
 from hostler.client import HostlerError
 from hostler.proto.problems import UserError
@@ -50,9 +51,12 @@ def _hostler(
 app.command()(cluster.up)
 app.command(cls=submit.JobCommand)(submit.submit)
 app.command(cls=submit.JobCommand)(submit.run)
-for _command in (jobs.jobs, jobs.show, jobs.logs, jobs.wait, jobs.cancel, jobs.nodes, gpus.gpus):
+_COMMANDS: list[Callable[..., None]] = [
+    *(jobs.jobs, jobs.show, jobs.logs, jobs.wait, jobs.cancel, groups.rerun, groups.replicas, groups.scale),
+    *(jobs.nodes, gpus.gpus, teams.quota, teams.usage, history.history),
+]
+for _command in _COMMANDS:
     app.command()(_command)
-app.command()(history.history)
 app.command()(doctor.doctor)
 app.command()(cluster.agent)
 app.command()(cluster.service)

@@ -13,15 +13,24 @@ from hostler.cli import attend, jobfile
 from hostler.cli.terminal import JsonFlag, print_json, say
 from hostler.client import Client, JobOptions, JobState
 from hostler.proto.problems import UserError
+from hostler.proto.request import ServiceOptions
 
 _METAVARS = {
-    **dict.fromkeys(["gpus", "nodes", "epochs", "retries"], "N"),
+    **dict.fromkeys(["gpus", "nodes", "epochs", "retries", "replicas", "peak_replicas"], "N"),
     **dict.fromkeys(["memory", "gpu_memory"], "SIZE"),
-    **dict.fromkeys(["grace", "time_limit"], "DURATION"),
+    **dict.fromkeys(["grace", "time_limit", "warm_up", "start_limit", "health_limit"], "DURATION"),
     "cpus": "N|auto",
     "workdir": "DIR",
     "progress": "REGEX",
+    "array": "INDEXES",
+    "after": "ID",
+    "constraints": "LABEL=VALUE",
+    "daily": "TIME=N,...",
+    "health": "PATH|tcp",
 }
+_ONLY_IN_FILES = ("roles", "steps")
+_REPEATABLE = {"after": [], "constraints": ["--constraint"]}
+_OF_GROUPS = {"array", "after", "cron", "overlap", "time_zone", *ServiceOptions.__annotations__}
 _COMMAND_HELP = "A command and its arguments, after all the flags; or a YAML or JSON job file."
 _OTHER_HELP = {
     "workdir": "Where the command runs. The default is the current directory.",
@@ -44,6 +53,11 @@ class JobCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+def _place_of(field: str) -> tuple[bool, bool]:
+    """In the help, what is for groups comes last."""
+    return field in _OF_GROUPS, field not in ("name", "user", "team")
+
+
 def _takes_a_job(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces the command's first parameter, the request, by a flag for each field of a job."""
 
@@ -51,8 +65,9 @@ def _takes_a_job(command: Callable[..., None]) -> Callable[..., None]:
         annotation = Annotated[kind, declared]
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
+    hints = get_type_hints(JobOptions, include_extras=True)
     fields = {
-        name: hint for name, hint in get_type_hints(JobOptions, include_extras=True).items() if name != "env"
+        name: hints[name] for name in sorted(hints, key=_place_of) if name not in ("env", *_ONLY_IN_FILES)
     }
     parameters = [
         parameter(
@@ -77,9 +92,14 @@ def _takes_a_job(command: Callable[..., None]) -> Callable[..., None]:
     for name, hint in fields.items():
         meaning = _OTHER_HELP.get(name, get_args(hint)[-1].description)
         option = typer.Option(
-            f"--{name.replace('_', '-')}", metavar=_METAVARS.get(name, "TEXT"), help=meaning
+            f"--{name.replace('_', '-')}",
+            *_REPEATABLE.get(name, ()),
+            metavar=_METAVARS.get(name, "TEXT"),
+            help=meaning,
         )
-        parameters.append(parameter(name, str | None, None, option))
+        parameters.append(
+            parameter(name, list[str] | None if name in _REPEATABLE else str | None, None, option)
+        )
     own = list(inspect.signature(command).parameters.values())[1:]
     parameters += [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in own]
 
@@ -112,6 +132,8 @@ def submit(
     """Queue a job, and print its id. Ctrl-C leaves the job running."""
     if follow and as_json:
         raise UserError("--follow and --json would both write to standard output; use --wait with --json")
+    if wait or follow:
+        _check_it_ends(request)
     client = Client()
     job = client.submit(**request, idempotency_key=idempotency_key)
     if not (as_json or follow):
@@ -129,6 +151,7 @@ def submit(
 @_takes_a_job
 def run(request: dict[str, Any]) -> None:
     """Run a job as if it were local: its output, its exit code, and Ctrl-C."""
+    _check_it_ends(request)
     client = Client()
     interrupts = attend.Interrupts(client)
     job_id = client.submit(**request).id
@@ -143,3 +166,12 @@ def run(request: dict[str, Any]) -> None:
     if job.state == JobState.CANCELLED and interrupts.received:
         raise typer.Exit(128 + interrupts.received[0])
     raise typer.Exit(attend.exit_code(job))
+
+
+def _check_it_ends(request: dict[str, Any]) -> None:
+    if endless := next(
+        (name for name in ("replicas", "daily", "cron") if request.get(name) is not None), None
+    ):
+        raise UserError(
+            f"with {endless} it runs until it is cancelled, so use `hostler submit` and do not wait"
+        )

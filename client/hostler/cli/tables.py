@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from hostler.cli.terminal import cell, table
+from hostler.cli.terminal import cell, console, table
 from hostler.client import Job, JobEvent, JobState, Member, MemberCpu, Node
 from hostler.proto.text import cores, count
 from hostler.proto.units import format_duration, format_size
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.text import Text
 
+_STORY_OF_A_GROUP = 50
 _COLOURS = {
     "pending": "yellow",
     "running": "cyan",
@@ -37,6 +38,7 @@ def jobs(listed: Sequence[Job], width: int) -> "RenderableType":
     ]
     for each in listed:
         name = each.name if len(each.name) <= width // 4 else f"{each.name[: width // 4 - 3]}..."
+        name += f" ({each.kind})" * (each.parts is not None)
         facts = map(cell, (_gpus(each), _progress(each), _run_time(each), each.reason))
         rows.append([cell(each.id), cell(name), _state(each.state), *facts])
     widths = [max(row[column].cell_len for row in rows) + 2 for column in range(6)]
@@ -49,7 +51,7 @@ def jobs(listed: Sequence[Job], width: int) -> "RenderableType":
     return Text("\n").join(lines)
 
 
-def job(shown: Job, events: Sequence[JobEvent]) -> list["RenderableType"]:
+def job(shown: Job, events: Sequence[JobEvent], its_parts: Sequence[Job] = ()) -> list["RenderableType"]:
     asked = [
         f"nodes {shown.nodes}" if shown.nodes > 1 else "",
         f"gpus {shown.gpus}" if shown.gpus else "",
@@ -59,10 +61,13 @@ def job(shown: Job, events: Sequence[JobEvent]) -> list["RenderableType"]:
         f"memory {format_size(shown.memory_mib)}" if shown.memory_mib else "",
         f"time_limit {format_duration(shown.time_limit_s)}" if shown.time_limit_s else "",
         f"retries {shown.retries}" if shown.retries else "",
-        f"preempt {shown.preempt}" if shown.preempt != "auto" else "",
+        f"preempt {shown.preempt}" if shown.preempt != "auto" and not shown.replicas else "",
+        f"constraints {','.join(shown.constraints)}" if shown.constraints else "",
     ]
     facts = {
-        "Job": f"{shown.id} {shown.name}",
+        shown.kind.capitalize(): f"{shown.id} {shown.name}",
+        "Part of": shown.group,
+        "After": ", ".join(map(str, shown.after)) or None,
         "State": _state(shown.state),
         "Reason": shown.reason,
         "Exit code": shown.exit_code,
@@ -74,26 +79,33 @@ def job(shown: Job, events: Sequence[JobEvent]) -> list["RenderableType"]:
         "Run time": _run_time(shown) if shown.attempts else None,
         "GPU time": format_duration(shown.attained_gpu_s) if shown.attained_gpu_s else None,
         "User": f"{shown.user}, team {shown.team}" if shown.team else shown.user,
-        "Command": shown.command if isinstance(shown.command, str) else shlex.join(shown.command),
+        "Command": (shown.command or None) if isinstance(shown.command, str) else shlex.join(shown.command),
         "Workdir": shown.workdir,
-        "Asked for": ", ".join(filter(None, asked)),
+        "Asked for": ", ".join(filter(None, asked)) if shown.command else None,
         "Placed on": "\n".join(map(_member, shown.attempts[-1].members)) if shown.attempts else None,
         "GPU memory": _tenancy(shown),
         "Too large": shown.gpu_memory_advice,
         **_cpu_facts(shown),
     }
     story = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", event.kind, event.message) for event in events]
+    left_out = max(0, len(story) - _STORY_OF_A_GROUP) if shown.parts is not None else 0
     parts: list[RenderableType] = [
         table(["", ""], [(cell(name, "bold"), value) for name, value in facts.items() if value is not None]),
-        cell("\nStory", "bold"),
-        table(["", "", ""], story),
+        cell("\nStory" + f" (without its first {left_out:,} lines)" * bool(left_out), "bold"),
+        table(["", "", ""], story[left_out:]),
     ]
+    if its_parts:
+        more = f" (the newest; see `hostler jobs --group {shown.id}`)" * (
+            sum((shown.parts or {}).values()) > len(its_parts)
+        )
+        parts += [cell(f"\nParts{more}", "bold"), jobs(its_parts, console().width)]
     if shown.last_lines:
         parts += [cell("\nLast lines", "bold"), "\n".join(shown.last_lines)]
     return parts
 
 
 def nodes(listed: Sequence[Node]) -> list["RenderableType"]:
+    labelled = any(node.labels for node in listed)
     node_rows = [
         (
             node.name,
@@ -104,11 +116,22 @@ def nodes(listed: Sequence[Node]) -> list["RenderableType"]:
             f"{format_size(node.memory_booked_mib)}/{format_size(node.memory_mib)}",
             _size(node.memory_used_mib),
             node.containment,
+            *[",".join(f"{name}={value}" for name, value in node.labels.items()) or "-"] * labelled,
         )
         for node in listed
     ]
-    headings = ["NODE", "STATE", "GPUS", "CORES", "BUSY", "RAM", "USED", "CONTAINMENT"]
-    parts: list[RenderableType] = [table(headings, node_rows, wrapping=(0,))]
+    headings = [
+        "NODE",
+        "STATE",
+        "GPUS",
+        "CORES",
+        "BUSY",
+        "RAM",
+        "USED",
+        "CONTAINMENT",
+        *["LABELS"] * labelled,
+    ]
+    parts: list[RenderableType] = [table(headings, node_rows, wrapping=(0, -1) if labelled else (0,))]
     gpu_rows = [
         (
             node.name,
@@ -165,15 +188,20 @@ def _gpus(shown: Job) -> str:
 
 def _progress(shown: Job) -> str:
     progress = shown.progress
+    if shown.replicas is not None and not shown.state.finished:
+        return f"{shown.healthy_replicas}/{shown.replicas} up"
     return f"{progress.epoch}/{progress.epochs} {progress.fraction:4.0%}" if progress else "-"
 
 
 def _run_time(shown: Job) -> str:
-    return format_duration(shown.run_s) if shown.attempts else "-"
+    return format_duration(shown.run_s) if shown.started_at else "-"
 
 
 def _member(member: Member) -> str:
-    parts = [member.node]
+    parts = [
+        member.node if member.role == "main" else f"{member.role} on {member.node}",
+        *filter(None, [member.address]),
+    ]
     if member.gpus:
         parts.append(f"GPU {','.join(str(gpu.index) for gpu in member.gpus)}: {member.gpus[0].model}")
     if member.cores:

@@ -8,6 +8,7 @@ from hostler.proto.views import (
     Attempt,
     BookedGpu,
     CurvePoint,
+    IdleGpus,
     Job,
     JobEvent,
     JobProgress,
@@ -15,7 +16,11 @@ from hostler.proto.views import (
     MemberCpu,
     Node,
     NodeGpu,
+    Quota,
+    Replica,
     Tenant,
+    Usage,
+    Use,
 )
 
 __all__ = [
@@ -25,6 +30,7 @@ __all__ = [
     "Client",
     "CurvePoint",
     "HostlerError",
+    "IdleGpus",
     "Job",
     "JobEvent",
     "JobOptions",
@@ -34,6 +40,10 @@ __all__ = [
     "MemberCpu",
     "Node",
     "NodeGpu",
+    "Quota",
+    "Replica",
     "Tenant",
     "UnreachableError",
+    "Usage",
+    "Use",
 ]

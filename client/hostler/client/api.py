@@ -14,11 +14,25 @@ from hostler.client.transport import Transport
 from hostler.proto import limits
 from hostler.proto.job import JobState
 from hostler.proto.request import JobOptions
-from hostler.proto.views import NEXT_CURSOR_HEADER, Job, JobEvent, JobEvents, JobPage, Node, NodeList
+from hostler.proto.views import (
+    NEXT_CURSOR_HEADER,
+    Job,
+    JobEvent,
+    JobEvents,
+    JobPage,
+    Node,
+    NodeList,
+    Quota,
+    QuotaList,
+    Replica,
+    ReplicaList,
+    Usage,
+)
 
 T = TypeVar("T")
 
 _POLL_S = 30.0
+_PARTS_POLL_S = 1.0
 # Something that waits on days of training should sit out a restart of the cluster.
 _PATIENCE = 30
 
@@ -37,7 +51,7 @@ class Client:
 
     def submit(
         self,
-        command: str | Sequence[str],
+        command: str | Sequence[str] | None = None,
         *,
         idempotency_key: str | None = None,
         **options: Unpack[JobOptions],
@@ -58,14 +72,20 @@ class Client:
         state: JobState | str | Iterable[str] | None = None,
         user: str | None = None,
         limit: int | None = None,
+        group: int | None = None,
+        parts: bool = False,
     ) -> list[Job]:
-        """Newest first; all of them, unless `limit` is given."""
+        """Newest first; all of them, unless `limit` is given.
+
+        Tasks and replicas are among them only with `parts`, or as the parts of their `group`.
+        """
         states = state if state is None or isinstance(state, str) else ",".join(state)
         jobs: list[Job] = []
         cursor = None
         while limit is None or len(jobs) < limit:
             size = limits.PAGE_JOBS if limit is None else min(limits.PAGE_JOBS, limit - len(jobs))
             query = {"state": states, "user": user, "limit": size, "cursor": cursor}
+            query |= {"group": group, "parts": parts or None}
             page = self._call(JobPage, "GET", "/v1/jobs", query)
             jobs += page.jobs
             if (cursor := page.next) is None:
@@ -79,11 +99,7 @@ class Client:
         while not job.state.finished:
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"job {job_id} is still {job.state}: {job.reason}")
-            query = {"wait": f"{min(left_s, _POLL_S):.3f}s"}
-            retry_s = min(left_s, _PATIENCE * self._retry_s)
-            job = self._decode(
-                Job, self._transport.request("GET", f"/v1/jobs/{int(job_id)}", retry_s, query)[0]
-            )
+            job = self._held(job_id, min(left_s, _POLL_S), min(left_s, _PATIENCE * self._retry_s))
         return job
 
     def cancel(
@@ -101,25 +117,51 @@ class Client:
     ) -> Iterator[bytes]:
         """The output as it was written, in pieces that may end in the middle of a line or a character.
 
-        Of a gang, that of all members or of the one `member`.
+        Of a gang, that of all members or of the one `member`. Of a group, that of one part after another;
+        but replicas never end, so they are not followed.
         """
-        path = f"/v1/jobs/{int(job_id)}/logs"
-        if not follow:
-            self.job(job_id)  # a stream cannot be repeated halfway, so this does the waiting for the gateway
-            with self._transport.open("GET", path, {"tail": tail, "member": member}) as response:
-                while data := response.read1(1 << 16):
+        # A stream cannot be repeated halfway, so this also does the waiting for the gateway.
+        job = self.job(job_id)
+        if job.parts is None:
+            yield from self._output(job.id, follow, tail, member)
+        elif follow and job.kind == "service":
+            raise ApiError(
+                409, f"follow one replica of service {job.id}; `hostler replicas {job.id}` lists them", "id"
+            )
+        else:
+            for part in self._parts(job, follow):
+                begun, data = False, b"\n"
+                for data in self.logs(
+                    part.id, follow=follow and part.kind != "service", tail=tail, member=member
+                ):
+                    if not begun and part.parts is None:
+                        yield f"[hostler: job {part.id}, {part.name}]\n".encode()
+                    begun = True
                     yield data
-            return
-        query: dict[str, object] = {"tail": tail, "member": member}
-        retry_s = self._retry_s
-        while True:
-            data, headers = self._transport.request("GET", f"{path}/page", retry_s, query)
-            if data:
-                yield data
-            if NEXT_CURSOR_HEADER not in headers:
-                return
-            query = {"cursor": headers[NEXT_CURSOR_HEADER], "wait": f"{_POLL_S}s", "member": member}
-            retry_s = _PATIENCE * self._retry_s
+                if not data.endswith(b"\n"):
+                    yield b"\n"
+
+    def scale(self, job_id: int, replicas: int) -> Job:
+        """Returns at once. `healthy_replicas` follows."""
+        return self._call(Job, "POST", f"/v1/jobs/{int(job_id)}/scale", body={"replicas": replicas})
+
+    def replicas(self, job_id: int) -> list[Replica]:
+        return self._call(ReplicaList, "GET", f"/v1/jobs/{int(job_id)}/replicas").replicas
+
+    def rerun(self, job_id: int) -> Job:
+        """The new pipeline or array, which does what that one left undone."""
+        return self._call(Job, "POST", f"/v1/jobs/{int(job_id)}/rerun")
+
+    def quotas(self) -> list[Quota]:
+        return self._call(QuotaList, "GET", "/v1/quotas").quotas
+
+    def set_quota(self, *, team: str | None = None, user: str | None = None, gpus: int | None) -> list[Quota]:
+        """What a team is guaranteed, or the most that a user may have. None removes it."""
+        body = {"team": team, "user": user, "gpus": gpus, "remove": gpus is None}
+        return self._call(QuotaList, "POST", "/v1/quotas", body=body).quotas
+
+    def usage(self, *, since: str | None = None) -> Usage:
+        return self._call(Usage, "GET", "/v1/usage", {"since": since})
 
     def events(self, job_id: int) -> list[JobEvent]:
         return self._call(JobEvents, "GET", f"/v1/jobs/{int(job_id)}/events").events
@@ -134,6 +176,42 @@ class Client:
         except HostlerError as error:
             return str(error)
         return None
+
+    def _parts(self, group: Job, follow: bool) -> Iterator[Job]:
+        """Oldest first. With `follow`, also those that it goes on to make."""
+        last = 0
+        while True:
+            made = [part for part in reversed(self.jobs(group=group.id)) if part.id > last]
+            yield from made
+            if not follow or group.state.finished:
+                return
+            last = made[-1].id if made else last
+            group = self._held(group.id, 0.0 if made else _PARTS_POLL_S, _PATIENCE * self._retry_s)
+
+    def _held(self, job_id: int, wait_s: float, retry_s: float) -> Job:
+        """Once it has ended, or after `wait_s`."""
+        answer = self._transport.request(
+            "GET", f"/v1/jobs/{int(job_id)}", retry_s, {"wait": f"{wait_s:.3f}s"}
+        )
+        return self._decode(Job, answer[0])
+
+    def _output(self, job_id: int, follow: bool, tail: int | None, member: int | None) -> Iterator[bytes]:
+        path = f"/v1/jobs/{job_id}/logs"
+        if not follow:
+            with self._transport.open("GET", path, {"tail": tail, "member": member}) as response:
+                while data := response.read1(1 << 16):
+                    yield data
+            return
+        query: dict[str, object] = {"tail": tail, "member": member}
+        retry_s = self._retry_s
+        while True:
+            data, headers = self._transport.request("GET", f"{path}/page", retry_s, query)
+            if data:
+                yield data
+            if NEXT_CURSOR_HEADER not in headers:
+                return
+            query = {"cursor": headers[NEXT_CURSOR_HEADER], "wait": f"{_POLL_S}s", "member": member}
+            retry_s = _PATIENCE * self._retry_s
 
     def _call(
         self,

@@ -126,3 +126,11 @@ def listen(address: str, port: int) -> socket.socket:
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server(("", port))
+
+
+def is_taken(port: int) -> bool:
+    try:
+        listen("", port).close()
+    except OSError:
+        return True
+    return False

@@ -56,6 +56,11 @@ class Brief(Struct, frozen=True, kw_only=True):
     card_mib: int = 0
     margin_mib: int = 0
     turn_s: float = 15.0
+    pipeline_dir: str | None = None
+
+    @property
+    def directories(self) -> set[str]:
+        return {self.checkpoint_dir, self.pipeline_dir or self.checkpoint_dir}
 
 
 class Status(Struct, frozen=True):

@@ -59,6 +59,8 @@ def for_job(
         ours["HOSTLER_GPU_MEMORY_MIB"] = str(launch.gpu_memory_mib)
         # Or JAX and TensorFlow would take most of the card as they start.
         defaults |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    if brief.pipeline_dir:
+        ours["HOSTLER_PIPELINE_DIR"] = brief.pipeline_dir
     if brief.emulator_dir:
         ours[emulator.DIR_VARIABLE] = brief.emulator_dir
         ours[emulator.GATE_VARIABLE] = str(directory.gate)

@@ -117,6 +117,7 @@ class GpuWatch:
     def _watch(self, driver: Driver, gpu: Gpu) -> None:
         pids_are_ours = gpu.emulated or tree.in_first_namespace()
         shims: dict[int, int] = {}
+        busy_at = time.monotonic()
         while True:
             began, tenants = time.monotonic(), self._tenants.get(gpu.uuid, ())
             self._limit(driver, gpu, tenants)
@@ -130,10 +131,15 @@ class GpuWatch:
                 }
                 holding = _holding(sample, shims, began)
             ours_mib = sum(holding.mib.values()) if holding else None
-            use = GpuUse(
-                used_mib=sample.used_mib, ours_mib=ours_mib, percent=sample.percent, fault=sample.fault
-            )
             now = time.monotonic()
+            busy_at = busy_at if sample.percent == 0 else now
+            use = GpuUse(
+                used_mib=sample.used_mib,
+                ours_mib=ours_mib,
+                percent=sample.percent,
+                fault=sample.fault,
+                idle_s=round(now - busy_at, 1),
+            )
             self._latest[gpu.uuid] = _Seen(use, now, self._latest[gpu.uuid].busy_by(now), holding)
             time.sleep(_SHARED_EVERY_S if tenants else HEARTBEAT_S)
 

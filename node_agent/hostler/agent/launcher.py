@@ -38,7 +38,7 @@ class Launcher:
     def brief(self, key: str, ledger: str, launch: Launch, place: Place) -> Brief:
         cards = [gpu for gpu in self.node.gpus if gpu.uuid in launch.gpus]
         emulated = any(gpu.emulated for gpu in cards)
-        checkpoint_dir = str(self.checkpoint_root / ledger / str(launch.job))
+        checkpoint_dir = str(self.checkpoint_root / ledger / str(launch.home or launch.job))
         return Brief(
             ledger=ledger,
             launch=launch,
@@ -53,6 +53,9 @@ class Launcher:
             card_mib=cards[0].memory_mib if cards and launch.gpu_memory_mib else 0,
             margin_mib=min(RESTORE_MARGIN_MIB, self.broker.reserve // 2),
             turn_s=float(self.broker.turn),
+            pipeline_dir=str(self.checkpoint_root / ledger / str(launch.pipeline))
+            if launch.pipeline
+            else None,
         )
 
     def near(self, launch: Launch) -> frozenset[int]:
@@ -61,7 +64,8 @@ class Launcher:
     def start(
         self, directory: MemberDir, brief: Brief, grant: Grant | None, asked_env: Mapping[str, str]
     ) -> "subprocess.Popen[bytes]":
-        Path(brief.checkpoint_dir).mkdir(parents=True, exist_ok=True)
+        for path in brief.directories:
+            Path(path).mkdir(parents=True, exist_ok=True)
         directory.path.mkdir(mode=0o700)
         directory.write(brief)
         os.mkfifo(directory.wake, 0o600)

@@ -21,7 +21,7 @@ from hostler.agent.directory import Brief, MemberDir, Status
 from hostler.agent.launcher import Launcher
 from hostler.agent.tenants.keeper import Lodger
 from hostler.proto.cpus import Grant
-from hostler.proto.job import Exit, MakeWay, Stop
+from hostler.proto.job import Exit, Launch, MakeWay, Stop
 from hostler.proto.messages import EXPIRY_S, MemberReport, Order, Orders
 from hostler.proto.tenants import TenantUse
 from hostler.proto.text import count
@@ -144,7 +144,13 @@ class Members:
             if member.brief and member.status and member.brief.launch.gpu_memory_mib
         ]
 
-    def reports(self, tenants: Mapping[str, TenantUse] | None = None) -> dict[str, MemberReport]:
+    def replicas(self) -> dict[str, Launch]:
+        briefs = ((member.directory.key, member.brief) for member in self._running() if member.status)
+        return {key: brief.launch for key, brief in briefs if brief and brief.launch.check}
+
+    def reports(
+        self, tenants: Mapping[str, TenantUse] | None = None, faults: Mapping[str, str] | None = None
+    ) -> dict[str, MemberReport]:
         ours = [member for member in self._members.values() if self._is_ours(member)]
         shown = [m for m in ours if m.status and not m.exit] + [m for m in ours if m.exit][:_EXITS_PER_REPORT]
         return {
@@ -158,6 +164,7 @@ class Members:
                 last_lines=member.last_lines,
                 tenant=tenants.get(member.directory.key) if tenants else None,
                 run_s=member.status.run_s if member.status else None,
+                health=faults.get(member.directory.key) if faults else None,
             )
             for member in shown
         }
@@ -280,8 +287,10 @@ class Members:
         del self._members[member.directory.key]
         with contextlib.suppress(OSError):
             member.directory.settled.touch()
-        in_use = {other.brief.checkpoint_dir for other in self._running() if other.brief}
+        in_use = {path for other in self._running() if other.brief for path in other.brief.directories}
         # On shared storage, the next attempt may already be using it from another node.
-        if member.brief and member.brief.checkpoint_dir not in in_use and not launcher.checkpoints_shared:
+        for path in (
+            member.brief.directories - in_use if member.brief and not launcher.checkpoints_shared else ()
+        ):
             with contextlib.suppress(OSError):
-                Path(member.brief.checkpoint_dir).rmdir()  # only if the job left it empty
+                Path(path).rmdir()  # only if the job left it empty

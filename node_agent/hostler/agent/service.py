@@ -14,6 +14,7 @@ from hostler.agent import cgroups, output, retention, setup
 from hostler.agent.cpus import cores
 from hostler.agent.cpus.keeper import Keeper
 from hostler.agent.gpus import GpuWatch
+from hostler.agent.health import Health
 from hostler.agent.launcher import Launcher
 from hostler.agent.members import Members
 from hostler.agent.tenants.keeper import TenantKeeper
@@ -21,6 +22,7 @@ from hostler.proto import subjects
 from hostler.proto.config import AgentConfig
 from hostler.proto.cpus import CpuControl
 from hostler.proto.home import state_home
+from hostler.proto.labels import parse_labels
 from hostler.proto.messages import HEARTBEAT_S, LogChunk, MemberReport, Orders, ReadLog, Report
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import UserError
@@ -61,6 +63,7 @@ async def serve(process: Process) -> None:
         driver=watch.driver_version,
         address=await asyncio.to_thread(setup.address, process.config),
         storage=setup.storage(checkpoint_root),
+        labels=parse_labels(config.labels),
     )
     notes = watch.notes + ([containment.note] if containment.note else [])
     if node.cpus > len(machine):
@@ -102,6 +105,7 @@ class Agent:
         self._notes = notes
         self._bell = bell
         self._orders: Orders | None = None
+        self._health = Health(launcher.node.address, bell.ring)
         self._keeper = Keeper(watch.busy_s)
         self._tenants = TenantKeeper(home / "members", watch)
         weights = bool(launcher.cgroup and launcher.cgroup.cpu)
@@ -122,7 +126,8 @@ class Agent:
                 self._members.obey(orders, self._launcher)
             self._keeper.keep(self._members.charges())
             self._tenants.look(self._members.lodgers())
-            members = self._members.reports(self._tenants.uses())
+            self._health.watch(self._members.replicas())
+            members = self._members.reports(self._tenants.uses(), self._health.faults)
             if beat := time.monotonic() >= beat_at:
                 beat_at, cpu_percent = time.monotonic() + HEARTBEAT_S, psutil.cpu_percent()
             problem = self._members.problem or self._disk_problem()

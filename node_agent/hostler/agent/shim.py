@@ -90,7 +90,9 @@ class Shim:
     def run(self, env: dict[str, str]) -> Exit:
         if self._directory.read(Stop):
             return exits.stopped_before_start()
-        gang = self._launch.gang
+        gang, port = self._launch.gang, self._launch.port
+        if port and control.is_taken(port):
+            return exits.port_taken(port)
         if gang and gang.rank == 0 and (taken := self._open_ports(gang, env)):
             return exits.port_taken(taken)
         command = self._launch.command

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 
 from hostler.proto import limits
 from hostler.proto.documents import decode_text
+from hostler.proto.labels import parse_labels
 from hostler.proto.node import NODE_NAME
 from hostler.proto.problems import RefusedError, UserError
 from hostler.proto.text import quoted, suggest
@@ -63,6 +64,10 @@ class PlacementConfig(Struct, frozen=True):
     first_port: Annotated[int, Meta(ge=1024, le=65536 - limits.PORTS)] = 29600
     cpu_policy: CpuPolicy = "adaptive"
     static_cpus: Annotated[int, Meta(ge=1, le=limits.CPUS)] = 4
+    borrowing: bool = True
+    give_back: Seconds = Seconds(60)
+    zone_silence: Seconds = Seconds(600)
+    idle_after: Seconds = Seconds(60)
 
 
 class BrokerConfig(Struct, frozen=True):
@@ -77,6 +82,7 @@ class AgentConfig(Struct, frozen=True):
         str, Meta(pattern=r"^[A-Za-z0-9._:-]{0,253}\Z", title="a host name or an IP address")
     ] = ""
     dir: str = ""
+    labels: str = ""
     cpus: Annotated[int, Meta(ge=0, le=limits.CPUS)] = 0
     memory: Mib = Mib(0)
     gpus: Annotated[str, Meta(title='"all", "none", or text such as "0,1"')] = "all"
@@ -121,6 +127,7 @@ _LEAST: dict[str, Mib | Seconds] = {
     "ranker.max_wait": Seconds(1),
     "agent.driver_timeout": Seconds(1),
     "placement.node_silence": Seconds(3),
+    "placement.idle_after": Seconds(1),
     "broker.turn": Seconds(1),
     "agent.gpu_memory": Mib(1),
     "agent.log_limit": Mib(1),
@@ -148,6 +155,8 @@ def replace(config: Config, name: str, value: object) -> Config:
         raise UserError(f"there is no setting {quoted(name)}; {suggest(name, SETTINGS)}")
     try:
         parsed = _parse(value, SETTINGS[name])
+        if name == "agent.labels":
+            parse_labels(parsed)
     except ValueError as error:
         raise UserError(f"{name}: {error}") from None
     if name in _LEAST and parsed < (least := _LEAST[name]):

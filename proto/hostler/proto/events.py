@@ -1,11 +1,13 @@
 """The ledger's records. This is the stored format: see docs/architecture.md before changing it."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from hostler.proto.job import Answer, Exit, JobSpec, MakeWay, Member, Progress, Stop
 from hostler.proto.node import NodeInfo
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Submitted(Struct, frozen=True, tag="submitted"):
@@ -21,12 +23,47 @@ class Submitted(Struct, frozen=True, tag="submitted"):
 
 
 class CancelRequested(Struct, frozen=True, tag="cancel_requested"):
-    """With `force`, members on silent nodes are given up as lost."""
+    """With `force`, members on silent nodes are given up as lost.
+
+    With `own_grace`, each job of a group has its own grace, and not that of `stop`.
+    """
 
     job: int
     by: str
     stop: Stop
     force: bool = False
+    own_grace: bool = False
+
+
+class Scaled(Struct, frozen=True, tag="scaled"):
+    """Without `by`, it is the service's daily schedule that has come to this number."""
+
+    job: int
+    replicas: int
+    by: str | None = None
+
+
+class Fired(Struct, frozen=True, tag="fired"):
+    """A schedule's time has come. `label` is that in its time zone, and `missed` tells of earlier ones."""
+
+    job: int
+    due_at: float
+    label: str
+    missed: str = ""
+
+
+class Rerun(Struct, frozen=True, tag="rerun"):
+    job: int
+    by: str
+
+
+class QuotaSet(Struct, frozen=True, tag="quota_set"):
+    """What a team is guaranteed, or the most that a user may have. None takes it away."""
+
+    of: Literal["team", "user"]
+    name: str
+    gpus: int | None
+    by: str
 
 
 class Takeover(Struct, frozen=True, tag="takeover"):
@@ -127,10 +164,46 @@ class Exited(Struct, frozen=True, tag="exited"):
     exit: Exit
 
 
-Request = Submitted | CancelRequested
-Fact = NodeJoined | NodeFellSilent | Launched | Progressed | Answered | Exited
+class Checked(Struct, frozen=True, tag="checked"):
+    """A replica has begun to pass its health check or, with a `fault`, to fail it."""
+
+    job: int
+    attempt: int
+    fault: str | None = None
+
+
+class Idled(Struct, frozen=True, tag="idled"):
+    """A GPU of the member has computed nothing from `since` until the time of the record."""
+
+    job: int
+    attempt: int
+    member: int
+    gpu: int
+    since: float
+
+
+class GivenUp(Struct, frozen=True, tag="given_up"):
+    """A replica has not been healthy for too long, and is to start again."""
+
+    job: int
+    attempt: int
+    why: str
+
+
+class Evacuated(Struct, frozen=True, tag="evacuated"):
+    """The job leaves a zone that is lost, unconfirmed. If `afresh`, it leaves its checkpoints behind."""
+
+    job: int
+    attempt: int
+    zone: str
+    afresh: bool
+
+
+Request = Submitted | CancelRequested | Scaled | Fired | Rerun | QuotaSet
+Fact = NodeJoined | NodeFellSilent | Launched | Progressed | Answered | Exited | Checked | Idled
 Booking = Started | Resumed | Held | Released | Preempted
-Decision = Takeover | Fact | Booking
+Remedy = GivenUp | Evacuated
+Decision = Takeover | Fact | Booking | Remedy
 Event = Request | Decision
 
 

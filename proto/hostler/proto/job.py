@@ -8,7 +8,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hostler.proto.groups import ArraySpec, Check, ScheduleSpec, ServiceSpec
+from hostler.proto.labels import Constraint
 from hostler.proto.request import Preempt
+
+# How a member can be counted on to give its room back. One that is suspended keeps its RAM.
+Yields = Literal["suspend", "requeue"] | None
 
 
 class JobState(StrEnum):
@@ -33,6 +38,7 @@ class Shape(Struct, frozen=True, kw_only=True, cache_hash=True):
     gpu_memory_mib: int = 0
     cpus: int | None
     memory_mib: int
+    constraints: tuple[Constraint, ...] = ()
 
     @property
     def least_cpus(self) -> int:
@@ -40,21 +46,30 @@ class Shape(Struct, frozen=True, kw_only=True, cache_hash=True):
 
 
 class Role(Struct, frozen=True, kw_only=True):
-    """`count` members that run one command, each on a node of its own."""
+    """`count` members that run one command, each on a node of its own.
+
+    Those of a `helper` role come last, may share nodes, and are stopped once the others have ended.
+    """
 
     name: str = "main"
     count: int = 1
     shape: Shape
     command: str | tuple[str, ...]
     memory_asked: bool = False
+    helper: bool = False
 
 
 class JobSpec(Struct, frozen=True, kw_only=True):
+    """With a `schedule`, `steps`, an `array` or a `service`, in that order, it stands for a group of jobs.
+
+    `after` are the ids that it waits for. In a step, they are the positions of earlier steps.
+    A job of the `kind` "service" is one replica. With `named_roles`, every member has a port of its own.
+    """
+
     name: str
     user: str
     team: str | None = None
     kind: Literal["batch", "service"] = "batch"
-    group: int | None = None
     roles: tuple[Role, ...]
     workdir: str | None = None
     env_ref: str | None = None
@@ -66,6 +81,17 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     grace_s: float
     time_limit_s: float | None = None
     retries: int = 0
+    named_roles: bool = False
+    after: tuple[int, ...] = ()
+    array: ArraySpec | None = None
+    service: ServiceSpec | None = None
+    check: Check | None = None
+    steps: tuple["JobSpec", ...] = ()
+    schedule: ScheduleSpec | None = None
+
+    @property
+    def env_refs(self) -> set[str]:
+        return {spec.env_ref for spec in (self, *self.steps) if spec.env_ref}
 
 
 class Member(Struct, frozen=True, kw_only=True):
@@ -73,6 +99,7 @@ class Member(Struct, frozen=True, kw_only=True):
 
     A tenant that `oversubscribes` did not fit beside the others. While it is there, they all take turns but
     for the `pinned`, and if it is `backed` they have RAM booked for their GPU memory.
+    The first member's `ports` begin with the two of its gang.
     """
 
     role: int = 0
@@ -85,6 +112,11 @@ class Member(Struct, frozen=True, kw_only=True):
     oversubscribes: bool = False
     backed: bool = False
     pinned: bool = False
+    yields: Yields = None
+
+    @property
+    def own_port(self) -> int | None:
+        return self.ports[-1] if len(self.ports) % 2 else None
 
 
 class Progress(Struct, frozen=True):
@@ -153,7 +185,10 @@ class Gang(Struct, frozen=True, kw_only=True):
 
 
 class Launch(Struct, frozen=True, kw_only=True):
-    """All that an agent needs to start one member, but for the user's environment."""
+    """All that an agent needs to start one member, but for its variables.
+
+    `home` names its checkpoint directory, if that is not the job's own, and `pipeline` the one of all steps.
+    """
 
     job: int
     attempt: int
@@ -172,6 +207,10 @@ class Launch(Struct, frozen=True, kw_only=True):
     gang: Gang | None = None
     oversubscribes: bool = False
     pinned: bool = False
+    home: int | None = None
+    pipeline: int | None = None
+    port: int | None = None
+    check: Check | None = None
 
 
 Cause = Literal[

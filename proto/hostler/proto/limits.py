@@ -12,6 +12,17 @@ CPUS = 65536
 EPOCHS = 1_000_000_000
 RETRIES = 100
 GANG_NODES = 256
+ROLES = 16
+STEPS = 100
+AFTER = 100
+ARRAY_TASKS = 100_000
+ARRAY_RANGES = 1000
+ARRAY_INDEX = 999_999_999
+REPLICAS = 1000
+DAILY_LEVELS = 288
+# Of a node, and also the constraints of a job and the values of each.
+LABELS = 32
+QUOTAS = 10_000
 # Processes of one job that use hostler.job at a time.
 RANKS = 4096
 PATTERN_CHARS = 256
@@ -24,6 +35,12 @@ TAIL_LINES = 10_000
 NODES = 4096
 JOBS_PER_NODE = 1000
 
+# An array makes no further task while this many wait, and a schedule no run while this many have not ended.
+WAITING_TASKS = 256
+LIVE_RUNS = 100
+# An array or a pipeline that did not succeed keeps its variables for so long, and so can be rerun.
+RERUN_WITHIN_S = 7 * 86400
+
 SUSPENDED_PER_GPU = 8
 # Kinds of job whose CPU curve is remembered, each on one model of GPU.
 CURVES = 10_000
@@ -31,7 +48,7 @@ CURVES = 10_000
 PEAKS = 10_000
 # Tenants beyond which a card is not oversubscribed further.
 TENANTS_IN_TURNS = 64
-# Two for each job, from placement.first_port on.
+# Up to three for each member, from placement.first_port on.
 PORTS = 3000
 
 # nats-py closes its connection for good on a message near the server's 1 MiB.

@@ -1,5 +1,7 @@
 """What travels on plain NATS. None of it is stored, and any of it may be lost."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from hostler.proto.cpus import CpuControl, CpuUse, Grant
@@ -28,6 +30,16 @@ class Submit(Struct, frozen=True, tag=True):
 class Cancel(Struct, frozen=True, tag=True):
     user: str
     after_seq: int
+    job: int
+    body: bytes
+
+
+class Change(Struct, frozen=True, tag=True):
+    """A quota is of no `job`."""
+
+    user: str
+    after_seq: int
+    what: Literal["scale", "rerun", "quota"]
     job: int
     body: bytes
 
@@ -124,6 +136,7 @@ class MemberReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`polls` is whether a live process of the attempt calls `should_stop()`.
 
     `run_s` is how long a tenant has run, once it has been parked for some of the time.
+    `health` is None until a replica has been checked, and then says what is wrong with it, if anything.
     """
 
     started_at: float | None = None
@@ -135,12 +148,14 @@ class MemberReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     last_lines: str = ""
     tenant: TenantUse | None = None
     run_s: float | None = None
+    health: str | None = None
 
 
 class GpuUse(Struct, frozen=True, kw_only=True):
     """`ours_mib` is what Hostler's jobs hold, or None where the driver does not let us tell.
 
     `no_suspend` says why no job on this card can be suspended, and `no_swap` why it cannot be oversubscribed.
+    It has computed nothing for the last `idle_s`.
     """
 
     used_mib: int | None = None
@@ -149,6 +164,7 @@ class GpuUse(Struct, frozen=True, kw_only=True):
     fault: str | None = None
     no_suspend: str | None = None
     no_swap: str | None = "its agent is too old"
+    idle_s: float = 0.0
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -1,9 +1,12 @@
 """What a node has. These types are part of the stored format."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated
 
 from msgspec import Meta, Struct
+
+from hostler.proto.labels import NODE, ZONE, Constraint
 
 # A node's name is one token of a NATS subject.
 NODE_NAME = r"^[A-Za-z0-9_-]{1,63}\Z"
@@ -48,6 +51,17 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     driver: str | None = None
     address: str = "127.0.0.1"
     storage: str = ""
+    labels: dict[str, str] = {}
+
+    @property
+    def zone(self) -> str | None:
+        return self.labels.get(ZONE)
+
+    def label(self, name: str) -> str | None:
+        return self.name if name == NODE else self.labels.get(name)
+
+    def meets(self, constraints: Iterable[Constraint]) -> bool:
+        return all((self.label(each.label) in each.values) != each.negated for each in constraints)
 
 
 def _words(text: str) -> set[str]:

@@ -88,7 +88,7 @@ class Tenant(Struct, frozen=True, kw_only=True):
 class Member(Struct, frozen=True, kw_only=True):
     """What an attempt holds on one node. `cpus` are booked for it, and it runs on `cores`.
 
-    `cpu` is set when one job is asked for.
+    `cpu` is set when one job is asked for. A replica, or a member with a role, is to listen at `address`.
     """
 
     role: str
@@ -100,6 +100,7 @@ class Member(Struct, frozen=True, kw_only=True):
     memory_mib: int
     cpu: MemberCpu | None = None
     tenant: Tenant | None = None
+    address: str | None = None
 
 
 class Attempt(Struct, frozen=True, kw_only=True):
@@ -112,10 +113,14 @@ class Attempt(Struct, frozen=True, kw_only=True):
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """`cpus` is "auto" or a number. The last three fields are set when one job is asked for.
+    """`cpus` is "auto" or a number. From `last_lines`, three fields are set when one job is asked for.
 
     `preemptible` says how a running job would make way now, or why it would not. `run_s` leaves out the
     time in which it was suspended or parked.
+
+    `kind` is "job", "task" or "replica"; or, for a group, "array", "pipeline", "service" or "schedule".
+    A group has no attempts. It counts its `parts` by state, and is the `group` of each. A service is to have
+    so many `replicas`.
     """
 
     id: int
@@ -149,6 +154,15 @@ class Job(Struct, frozen=True, kw_only=True):
     last_lines: list[str] | None = None
     rank_reason: str | None = None
     gpu_memory_advice: str | None = None
+    kind: str = "job"
+    group: int | None = None
+    parts: dict[str, int] | None = None
+    after: list[int] = []
+    constraints: list[str] = []
+    array_index: int | None = None
+    replicas: int | None = None
+    healthy_replicas: int | None = None
+    next_run_at: datetime | None = None
 
 
 class JobPage(Struct, frozen=True):
@@ -214,10 +228,73 @@ class Node(Struct, frozen=True, kw_only=True):
     address: str
     storage: str
     notes: list[str]
+    labels: dict[str, str] = {}
 
 
 class NodeList(Struct, frozen=True):
     nodes: list[Node]
+
+
+class Replica(Struct, frozen=True, kw_only=True):
+    """One that is not running has no `node` or `address`. Send requests only to those that are `healthy`."""
+
+    job: int
+    service: int
+    healthy: bool
+    address: str | None
+    node: str | None
+    zone: str | None
+    restarts: int
+    reason: str
+
+
+class ReplicaList(Struct, frozen=True):
+    replicas: list[Replica]
+
+
+class Quota(Struct, frozen=True, kw_only=True):
+    """A `team` is guaranteed the `gpus`, and a `user` may have no more."""
+
+    team: str | None = None
+    user: str | None = None
+    gpus: int
+    gpus_in_use: float
+
+
+class QuotaList(Struct, frozen=True):
+    quotas: list[Quota]
+
+
+class Use(Struct, frozen=True, kw_only=True):
+    """Of one user or team; jobs with no team have no `name`. Idle hours are a part of the `gpu_hours`."""
+
+    name: str | None
+    jobs: int
+    gpu_hours: float
+    idle_gpu_hours: float
+    core_hours: float
+
+
+class IdleGpus(Struct, frozen=True, kw_only=True):
+    """The GPUs of one node that a job held while they computed nothing."""
+
+    job: int
+    name: str
+    user: str
+    state: JobState
+    node: str
+    gpus: list[int]
+    idle_gpu_hours: float
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    """Each list has the largest first, and `idle` only the first hundred."""
+
+    since: datetime | None
+    until: datetime
+    users: list[Use]
+    teams: list[Use]
+    idle: list[IdleGpus]
 
 
 class Health(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Keeps each job's variables out of the ledger, and erases them when the job ends."""
+"""Keeps each job's variables out of the ledger, and erases them when nothing can need them again."""
 
 import contextlib
 import secrets
@@ -6,9 +6,7 @@ import time
 
 from hostler.bus.connection import BusError
 from hostler.bus.store import Store
-from hostler.ledger.apply import Outcome
 from hostler.ledger.follower import Follower
-from hostler.proto.events import CancelRequested, Exited, Record
 from hostler.runtime.pacing import Bell
 
 # An environment is stored before its job. One this old with no job belongs to a request that failed.
@@ -47,15 +45,18 @@ class Environments:
     async def _sweep(self) -> None:
         stored = await self._store.keys()
         await self._follower.catch_up()
-        jobs = {job.spec.env_ref: job for job in self._follower.state.jobs.values()}
+        known = {ref for entry in self._follower.state.entries.values() for ref in entry.spec.env_refs}
         for ref in stored:
             old = time.time() - int(ref.partition("-")[0]) > _ORPHAN_AFTER_S
-            if jobs[ref].state.finished if ref in jobs else old:
+            if not self._is_needed(ref) if ref in known else old:
                 self._unwanted.add(ref)
 
-    def _on_record(self, record: Record, _: list[Outcome]) -> None:
-        for event in record.events:
-            if isinstance(event, Exited | CancelRequested):
-                job = self._follower.state.jobs.get(event.job)
-                if job and job.state.finished and job.spec.env_ref:
-                    self.forget(job.spec.env_ref)
+    def _is_needed(self, ref: str) -> bool:
+        """One that is kept for a rerun outlasts the time for that a little, in case one is on its way."""
+        state = self._follower.state
+        return ref in state.env_users or time.time() < state.env_kept.get(ref, 0.0) + _ORPHAN_AFTER_S
+
+    def _on_record(self, *_: object) -> None:
+        for ref in self._follower.state.env_freed:
+            if not self._is_needed(ref):
+                self.forget(ref)

@@ -1,25 +1,30 @@
 """Checks the fields of a request one by one, so that every refusal names its field."""
 
+import contextlib
 import functools
 import re
 import signal
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Required, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from hostler.proto import limits
+from hostler.proto.labels import Constraint, parse_constraints
 from hostler.proto.pattern import Pattern
 from hostler.proto.problems import RefusedError
 from hostler.proto.text import quoted, suggest
 from hostler.proto.units import format_duration, parse_duration, parse_size
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 # Names of the public interface that this version cannot honour. Ignoring one would run the wrong thing.
-_NOT_SUPPORTED = {"image": "containers", "array": "arrays", "after": "dependencies"}
-_WITH_UNITS = {"memory", "gpu_memory", "grace", "time_limit"}
+_NOT_SUPPORTED = {"image": "containers"}
+_AS_TEXT = {"memory", "gpu_memory", "grace", "time_limit", "warm_up", "start_limit", "health_limit", "array"}
+# Each of their parts is checked as a request of its own.
+_NESTED = {"roles", "steps"}
 _SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGABRT", "SIGKILL", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTERM")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -29,34 +34,71 @@ def checked(document: object, kind: type[T]) -> T:
     if not isinstance(document, dict):
         raise RefusedError(f"the body must be a JSON object, not {quoted(document)}", "body")
     types = _field_types(cast(Any, kind))
-    request = {}
+    request: dict[str, object] = {}
     for name, value in document.items():
         if name in _NOT_SUPPORTED and "command" in types:
             if value is not None:
                 raise RefusedError(f"{name}: this version does not support {_NOT_SUPPORTED[name]}", name)
         elif name not in types:
             raise RefusedError(f"unknown field {quoted(name)}; {suggest(name, types)}", name[:100])
+        elif name in _NESTED and isinstance(value, dict):
+            request[name] = value
         elif value is not None:
             request[name] = _convert(name, value, types[name])
     return cast(T, request)
 
 
+@contextlib.contextmanager
+def within(field: str, name: str, document: object) -> Iterator[None]:
+    """For one step or role. A refusal then names it before the field."""
+    if not isinstance(document, dict):
+        raise RefusedError(f"{field}.{name} must hold fields, such as command, not {quoted(document)}", field)
+    try:
+        yield
+    except RefusedError as error:
+        detail, inner, status = error.refusal.detail, error.refusal.field, error.refusal.status
+        raise RefusedError(f"{field}.{name}: {detail}", f"{field}.{name}.{inner}", status) from None
+
+
+def parsed(field: str, parse: Callable[[V], T], value: V) -> T:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise RefusedError(f"{field}: {error}", field) from None
+
+
+def refuse_any(request: Mapping[str, object], names: Iterable[str], why: str) -> None:
+    for name in names:
+        if name in request:
+            raise RefusedError(f"{name}: {why}", name)
+
+
+def listed(value: object) -> list[str]:
+    """From a list, or from text with commas."""
+    parts = (str(each).split(",") for each in (value if isinstance(value, list) else [value]))
+    return list(dict.fromkeys(word.strip() for part in parts for word in part if word.strip()))
+
+
+def constraints(value: str | list[str]) -> tuple[Constraint, ...]:
+    return parsed("constraints", parse_constraints, listed(value))
+
+
 def size(field: str, text: str) -> int:
-    mib = _parsed(field, parse_size, text)
+    mib = parsed(field, parse_size, text)
     if not mib:
         raise RefusedError(f"{field} must be at least 1MiB", field)
     return mib
 
 
 def time_limit(text: str) -> float:
-    seconds = _parsed("time_limit", parse_duration, text)
+    seconds = parsed("time_limit", parse_duration, text)
     if not seconds:
         raise RefusedError("time_limit must be more than 0s; leave it out for no limit", "time_limit")
     return seconds
 
 
 def grace(text: str) -> float:
-    seconds = _parsed("grace", parse_duration, text)
+    seconds = parsed("grace", parse_duration, text)
     if seconds > limits.GRACE_S:
         raise RefusedError(f"grace: {text} is over the limit of {format_duration(limits.GRACE_S)}", "grace")
     return seconds
@@ -117,7 +159,7 @@ def _field_types(kind: Any) -> dict[str, Any]:
 
 
 def _convert(name: str, value: object, annotation: Any) -> object:
-    if name in _WITH_UNITS and type(value) in (int, float):
+    if name in _AS_TEXT and type(value) in (int, float):
         value = str(value)  # so that the unit's parser says what is missing
     try:
         return msgspec.convert(value, annotation, strict=False)
@@ -135,13 +177,6 @@ def _convert(name: str, value: object, annotation: Any) -> object:
     raise RefusedError(
         f"{expected}; the value of {quoted(wrong[0])} is not text" if wrong else expected, name
     )
-
-
-def _parsed(field: str, parse: Callable[[object], T], text: str) -> T:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise RefusedError(f"{field}: {error}", field) from None
 
 
 def _check_bytes(field: str, texts: list[str], limit: int) -> None:

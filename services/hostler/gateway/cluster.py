@@ -12,7 +12,7 @@ from hostler.ledger.reports import Reports
 from hostler.ledger.state import Job, Node, State
 from hostler.proto import subjects
 from hostler.proto.cpus import ExplainCpus
-from hostler.proto.messages import Admitted, Cancel, ExplainRank, NotAdmitted, Ranking, Submit, Waits
+from hostler.proto.messages import Admitted, Cancel, Change, ExplainRank, NotAdmitted, Ranking, Submit, Waits
 from hostler.proto.problems import RefusedError
 from hostler.proto.tenants import ExplainShare
 from hostler.proto.units import format_duration
@@ -55,8 +55,8 @@ class Cluster:
     def state(self) -> State:
         return self.follower.state
 
-    async def ask_admission(self, request: Submit | Cancel) -> tuple[Job, bool]:
-        """The job as the request left it, and whether an earlier request had already made it."""
+    async def ask_admission(self, request: Submit | Cancel | Change) -> Admitted:
+        """Returns once the state is as the request left it."""
         try:
             answer: Admitted | NotAdmitted = await self.bus.ask(
                 subjects.ADMISSION, request, Admitted | NotAdmitted, _ADMISSION_S
@@ -66,10 +66,10 @@ class Cluster:
         if isinstance(answer, NotAdmitted):
             raise RefusedError(answer.refusal.detail, answer.refusal.field, answer.refusal.status)
         await self.follower.reach(answer.seq, _READ_BACK_S)
-        return self.state.jobs[answer.job], answer.replayed
+        return answer
 
     async def explain_rank(self, job: Job) -> str | None:
-        if self.ranking.current is None or job.state.finished:
+        if self.ranking.current is None or job.state.finished or job.awaits or job.is_replica:
             return None
         return await self._sentence(subjects.EXPLAIN_RANK, ExplainRank(job.id))
 

@@ -38,6 +38,10 @@ class _ClusterCollector(Collector):
         jobs = Counter(job.state for job in state.jobs.values())
         for job_state in JobState:
             gauge("jobs", "Jobs by state.", jobs[job_state], state=job_state.value)
+        for service in state.services.values():
+            named = {"service": str(service.id), "service_name": service.spec.name}
+            gauge("service_replicas", "Replicas that it is to have.", service.wanted, 1, **named)
+            gauge("service_replicas_healthy", "Those that pass their check.", service.healthy, 1, **named)
         for node in map(Presenter(self._cluster).node, state.nodes.values()):
             name = node.name
             gauge("node_ready", "1 if the node takes jobs.", node.state == "ready", node=name)

@@ -14,9 +14,8 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
     types = list({kind: None for route in routes for kind in (Problem, route.body, route.returns) if kind})
     references, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(types, references, strict=True))
-    for route in routes:
-        if route.body:
-            components[route.body.__name__]["additionalProperties"] = False
+    for name in (name for name in components if name.endswith("Request")):
+        components[name]["additionalProperties"] = False
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
@@ -61,5 +60,5 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
     }
     if route.body:
         content = {"application/json": {"schema": schemas[route.body]}}
-        operation["requestBody"] = {"required": bool(route.body.__required_keys__), "content": content}
+        operation["requestBody"] = {"required": route.body_needed, "content": content}
     return operation

@@ -1,18 +1,23 @@
 """Builds the API's answers from the gateway's picture of the cluster."""
 
+import math
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from functools import cached_property
 
-from hostler.gateway import tenants
+from msgspec.structs import replace
+
+from hostler.gateway import groups, tenants
 from hostler.gateway.cluster import Cluster
+from hostler.gateway.why import Why
 from hostler.ledger import ways
-from hostler.ledger.state import Attempt, Job, MemberState, Node, Queue
+from hostler.ledger.entries import Entry, Group, Pipeline, Service
+from hostler.ledger.state import Attempt, Job, MemberState, Node
 from hostler.proto import views
-from hostler.proto.job import JobState
+from hostler.proto.job import JobState, Role, Shape
 from hostler.proto.messages import GpuUse
-from hostler.proto.units import format_duration
+
+_NO_ROLE = Role(shape=Shape(cpus=None, memory_mib=0), command="")
 
 
 class Presenter:
@@ -23,34 +28,39 @@ class Presenter:
         self._cluster = cluster
         self._state = cluster.state
         self._now = time.time()
+        self._reason = Why(cluster, self._now).reason
 
     def job(
         self,
-        job: Job,
+        entry: Entry,
         last_lines: list[str] | None = None,
         rank_reason: str | None = None,
         advice: str | None = None,
     ) -> views.Job:
-        spec, role = job.spec, job.spec.roles[0]
-        outcome = job.attempts[-1].outcome if job.attempts and job.state.finished else None
-        unrecorded_s = self._unrecorded_s(job)
-        return views.Job(
-            id=job.id,
+        """A pipeline has no command, and asks for nothing itself."""
+        state, spec = self._state, entry.spec
+        role = spec.roles[0] if spec.roles else _NO_ROLE
+        pipeline = state.parent_of(entry)
+        after = (
+            [pipeline.steps[each] for each in spec.after] if isinstance(pipeline, Pipeline) else spec.after
+        )
+        shown = views.Job(
+            id=entry.id,
             name=spec.name,
             user=spec.user,
             team=spec.team,
-            state=job.state,
-            reason=self._reason(job),
-            exit_code=outcome.code if outcome else None,
-            progress=self._progress(job),
-            rank=self._rank(job),
-            attained_gpu_s=round(job.attained_gpu_s(self._now) + job.weight * unrecorded_s, 3),
-            run_s=round(job.run_s(self._now) + unrecorded_s, 3),
-            preemptions=job.preemptions,
-            preemptible=self._preemptible(job),
+            state=entry.state,
+            reason=self._reason(entry),
+            exit_code=groups.exit_code(state, entry),
+            progress=None,
+            rank=None,
+            attained_gpu_s=0.0,
+            run_s=0.0,
+            preemptions=0,
+            preemptible=None,
             command=role.command if isinstance(role.command, str) else list(role.command),
             workdir=spec.workdir,
-            nodes=len(job.queue.members),
+            nodes=max(1, sum(each.count for each in spec.roles if not each.helper)),
             gpus=role.shape.gpus,
             gpu_model=role.shape.gpu_model,
             gpu_memory_mib=role.shape.gpu_memory_mib or None,
@@ -59,17 +69,82 @@ class Presenter:
             time_limit_s=spec.time_limit_s,
             retries=spec.retries,
             preempt=spec.preempt,
-            submitted_at=_time(job.submitted_at),
-            started_at=_time(job.attempts[0].started_at) if job.attempts else None,
-            finished_at=None if job.finished_at is None else _time(job.finished_at),
-            attempts=[self._attempt(job, attempt) for attempt in job.attempts],
+            submitted_at=_time(entry.submitted_at),
+            started_at=None,
+            finished_at=None if entry.finished_at is None else _time(entry.finished_at),
+            attempts=[],
             last_lines=last_lines,
             rank_reason=rank_reason,
             gpu_memory_advice=advice,
+            kind=entry.kind,
+            group=entry.parent,
+            after=list(after),
+            constraints=list(map(str, role.shape.constraints)),
+        )
+        if isinstance(entry, Group):
+            return self._as_group(shown, entry)
+        assert isinstance(entry, Job)
+        return self._as_job(shown, entry)
+
+    def events(self, entry: Entry) -> views.JobEvents:
+        return views.JobEvents(
+            [views.JobEvent(_time(at), kind, message) for at, kind, message in entry.story]
         )
 
-    def events(self, job: Job) -> views.JobEvents:
-        return views.JobEvents([views.JobEvent(_time(at), kind, message) for at, kind, message in job.story])
+    def replicas(self, entry: Entry) -> views.ReplicaList:
+        state, found = self._state, []
+        for job in state.replicas.values():
+            above: Entry | None = job
+            while above and above is not entry:
+                above = state.parent_of(above)
+            if above:
+                member = job.attempts[-1].members[0] if job.live_attempt else None
+                info = state.nodes[member.booking.node].info if member else None
+                replica = views.Replica(
+                    job=job.id,
+                    service=job.parent or 0,
+                    healthy=state.is_healthy(job),
+                    address=state.address(member) if member else None,
+                    node=info.name if info else None,
+                    zone=info.zone if info else None,
+                    restarts=len(job.attempts) - bool(member),
+                    reason=self._reason(job),
+                )
+                found.append(replica)
+        return views.ReplicaList(found)
+
+    def _as_job(self, shown: views.Job, job: Job) -> views.Job:
+        unrecorded_s = self._unrecorded_s(job)
+        return replace(
+            shown,
+            name=shown.name if job.index is None else f"{shown.name}[{job.index}]",
+            progress=self._progress(job),
+            rank=self._rank(job),
+            attained_gpu_s=round(job.attained_gpu_s(self._now) + job.weight * unrecorded_s, 3),
+            run_s=round(job.run_s(self._now) + unrecorded_s, 3),
+            preemptions=job.preemptions,
+            preemptible=self._preemptible(job),
+            started_at=_time(job.attempts[0].started_at) if job.attempts else None,
+            attempts=[self._attempt(job, attempt) for attempt in job.attempts],
+            array_index=job.index,
+        )
+
+    def _as_group(self, shown: views.Job, group: Group) -> views.Job:
+        done, next_at = groups.done_of(self._state, group), groups.next_run_at(group, self._now)
+        unit, service = (
+            "task" if group.kind == "array" else "step",
+            group if isinstance(group, Service) else None,
+        )
+        return replace(
+            shown,
+            progress=views.JobProgress(done[0] / done[1], *done, unit) if done and done[1] else None,
+            run_s=round(max(0.0, (group.finished_at or self._now) - (group.started_at or math.inf)), 3),
+            started_at=None if group.started_at is None else _time(group.started_at),
+            parts=groups.counts(group),
+            replicas=service.wanted if service else None,
+            healthy_replicas=service.healthy * (not service.is_ending) if service else None,
+            next_run_at=None if next_at is None else _time(next_at),
+        )
 
     def node(self, node: Node) -> views.Node:
         info, books = node.info, node.books
@@ -117,42 +192,14 @@ class Presenter:
             memory_booked_mib=books.memory_mib,
             memory_used_mib=report.memory_used_mib if report else None,
             gpus=gpus,
-            jobs=sorted(member.job for member in node.members.values()),
+            jobs=sorted({member.job for member in node.members.values()}),
             containment=info.containment,
             driver=info.driver,
             address=info.address,
             storage=info.storage,
             notes=list(report.notes) if report else [],
+            labels=info.labels,
         )
-
-    def _reason(self, job: Job) -> str:
-        if job.state.finished:
-            return job.story[-1].message
-        attempt = job.live_attempt
-        if attempt is None:
-            retry = f" (retry {job.retries_used} of {job.spec.retries})" if job.retries_used else ""
-            if job.attempts and (last := job.attempts[-1]).outcome and last.outcome.cause == "preempted":
-                return f"made way for job {last.in_favour_of}; {self._wait_reason(job)}"
-            return self._wait_reason(job) + retry
-        nodes = [self._state.nodes[member.booking.node] for member in attempt.members if not member.exit]
-        where = ", ".join(node.info.name for node in nodes)
-        for node in nodes:
-            if node.silent_since is not None:
-                hint = "; a forced cancel gives it up" if job.cancelled_by else ""
-                return f"last seen on {node.info.name}, but {self._cluster.condition(node)[1]}{hint}"
-        if job.state == JobState.SUSPENDED:
-            return f"made way for job {attempt.in_favour_of}; {self._wait_reason(job)}"
-        if job.state == JobState.STOPPING:
-            return _stopping(job, attempt, where)
-        if (order := attempt.members[0].make_way) and order.resume:
-            report = self._cluster.reports.get(where)
-            seen = report.members.get(attempt.members[0].key) if report else None
-            blocked = seen and seen.answer and seen.answer.state == "blocked" and f": {seen.answer.reason}"
-            return f"resuming on {where}{blocked or ''}"
-        launched = all(member.launched_at is not None for member in attempt.members)
-        tenant = self._tenant(attempt.members[0])
-        waits = f"; {tenant.reason}" if tenant and tenant.place != "running" else ""
-        return f"{'running' if launched else 'starting'} on {where}{waits}"
 
     def _unrecorded_s(self, job: Job) -> float:
         """The ledger has the run time of a tenant that takes turns only coarsely."""
@@ -170,32 +217,11 @@ class Presenter:
         ranking = self._cluster.ranking.current
         if job.state != JobState.RUNNING:
             return None
-        if ranking is None or ranking.strict:
+        state = self._state
+        if (ranking is None or ranking.strict) and not (state.services or state.guarantees):
             return f"no: {ranking.policy} preempts no job" if ranking else "no: the ranker is not running"
         way = ways.way_of(job, self._cluster.reports.get, self._cluster.min_run_s, self._now)
         return ways.describe(way, self._now)
-
-    def _wait_reason(self, job: Job) -> str:
-        waits = self._cluster.waits.current
-        if waits is None:
-            return "waiting for placement, which is not running"
-        if reason := waits.own.get(job.id) or waits.reasons.get(job.id):
-            return reason
-        if job.state == JobState.SUSPENDED:
-            return "waiting for its room"
-        others = f"just queued, among {self._state.pending:,} waiting"
-        return self._queue_reasons.get(job.queue) or waits.others or others
-
-    @cached_property
-    def _queue_reasons(self) -> dict[Queue, str]:
-        waits, jobs = self._cluster.waits.current, self._state.jobs
-        if waits is None:
-            return {}
-        return {
-            jobs[first].queue: f"{reason}; job {first} is first in line"
-            for first, reason in waits.reasons.items()
-            if first in jobs and first != waits.blocker
-        }
 
     def _progress(self, job: Job) -> views.JobProgress | None:
         earlier = (attempt.progress for attempt in reversed(job.attempts[:-1]) if attempt.progress)
@@ -239,20 +265,8 @@ class Presenter:
             memory_mib=booking.memory_mib,
             cpu=self._cpus.get(member.key),
             tenant=self._tenant(member),
+            address=self._state.address(member),
         )
-
-
-def _stopping(job: Job, attempt: Attempt, where: str) -> str:
-    stop, order = attempt.stop, attempt.members[0].make_way
-    if stop:
-        told = f"sent {stop.signal}" if stop.signal else "told by should_stop()"
-        what = f"{told} on {where}, with {format_duration(stop.grace_s)} to exit"
-    else:
-        what = (
-            f"{'being suspended' if order and order.how == 'suspend' else 'told by should_stop()'} on {where}"
-        )
-    makes_way = job.cancelled_by is None and (stop is None or stop.requeue)
-    return f"making way for job {attempt.in_favour_of}: {what}" if makes_way else what
 
 
 def _time(at: float) -> datetime:

@@ -1,25 +1,33 @@
 """The HTTP API. A handler's docstring is its summary in the OpenAPI document."""
 
 import asyncio
+import bisect
 import functools
 import re
+import time
+from collections.abc import Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from aiohttp import web
 
 from hostler.bus.connection import BusError
-from hostler.gateway import metrics, openapi
+from hostler.gateway import groups, metrics, openapi, usage
 from hostler.gateway.logs import Cursor, JobLog
 from hostler.gateway.present import Presenter
 from hostler.gateway.routing import Call, Parameter, Route, flag, poll_time, states, whole
+from hostler.ledger.apply import no_such_job
+from hostler.ledger.entries import Group
+from hostler.ledger.state import Job
 from hostler.proto import limits, views
-from hostler.proto.messages import Cancel, Submit
+from hostler.proto.messages import Admitted, Cancel, Change, Submit
 from hostler.proto.problems import RefusedError
-from hostler.proto.request import CancelRequest, JobRequest
+from hostler.proto.request import CancelRequest, JobRequest, QuotaRequest, ScaleRequest
+from hostler.proto.units import parse_duration
 
 _PAGE_JOBS = 100
+_PARTS = ("task", "replica")
 _TEXT = {"Content-Type": "text/plain; charset=utf-8"}
 
 
@@ -35,36 +43,50 @@ async def submit_job(call: Call) -> web.Response:
         detail = f"Idempotency-Key must be 1 to {limits.IDEMPOTENCY_KEY_CHARS} printable ASCII characters"
         raise RefusedError(detail, "Idempotency-Key", 400)
     request = Submit(call.user, call.cluster.state.seq, await call.body(), key)
-    job, replayed = await call.cluster.ask_admission(request)
-    response = json_response(Presenter(call.cluster).job(job), 201, Location=f"/v1/jobs/{job.id}")
-    if replayed:
+    return _made(call, await call.cluster.ask_admission(request))
+
+
+def _made(call: Call, admitted: Admitted) -> web.Response:
+    shown = Presenter(call.cluster).job(call.cluster.state.entries[admitted.job])
+    response = json_response(shown, 201, Location=f"/v1/jobs/{shown.id}")
+    if admitted.replayed:
         response.headers["Idempotent-Replayed"] = "true"
     return response
 
 
 async def list_jobs(call: Call) -> web.Response:
-    """List jobs, newest first."""
-    wanted, user, before = call.query.get("state"), call.query.get("user"), call.query.get("cursor")
-    limit = call.query.get("limit", _PAGE_JOBS)
+    """List jobs and groups, newest first. An array or a service stands for its tasks or replicas."""
+    state, query = call.cluster.state, call.query
+    wanted, user, before = query.get("state"), query.get("user"), query.get("cursor")
+    limit, hidden = query.get("limit", _PAGE_JOBS), () if query.get("parts") or "group" in query else _PARTS
+    ids: Sequence[int] = range(1, state.last_job + 1)
+    if "group" in query:
+        if (group := state.entries.get(query["group"])) is None:
+            raise RefusedError(no_such_job(query["group"]).detail, "group", 404)
+        ids = group.parts if isinstance(group, Group) else []
+    end = len(ids) if before is None else bisect.bisect_left(ids, before)
     matching = (
-        job
-        for job in reversed(call.cluster.state.jobs.values())
-        if (before is None or job.id < before)
-        and (wanted is None or job.state in wanted)
-        and (user is None or job.spec.user == user)
+        entry
+        for entry in (state.entries[ids[place]] for place in reversed(range(end)))
+        if (wanted is None or entry.state in wanted)
+        and (user is None or entry.spec.user == user)
+        and (entry.parent is None or entry.kind not in hidden)
     )
-    jobs = list(islice(matching, limit + 1))
+    found = list(islice(matching, limit + 1))
     presenter = Presenter(call.cluster)
-    cursor = str(jobs[limit - 1].id) if len(jobs) > limit else None
-    return json_response(views.JobPage([presenter.job(job) for job in jobs[:limit]], cursor))
+    cursor = str(found[limit - 1].id) if len(found) > limit else None
+    return json_response(views.JobPage([presenter.job(entry) for entry in found[:limit]], cursor))
 
 
 async def get_job(call: Call) -> web.Response:
-    """Get one job."""
-    job = call.job
-    await call.cluster.follower.until(lambda: job.state.finished, call.query.get("wait", 0))
+    """Get one job or group."""
+    job, cluster = call.entry, call.cluster
+    await cluster.follower.until(lambda: job.state.finished, call.query.get("wait", 0))
+    if not isinstance(job, Job):
+        culprit = groups.culprit(cluster.state, job)
+        last_lines = await JobLog(cluster, culprit).last_lines() if isinstance(culprit, Job) else None
+        return json_response(Presenter(cluster).job(job, last_lines))
     # The job may end while the services are asked, and must then be shown as any that has ended.
-    cluster = call.cluster
     rank_reason, cpus, advice = await asyncio.gather(
         cluster.explain_rank(job), cluster.explain_cpus(job), cluster.explain_share(job)
     )
@@ -75,14 +97,55 @@ async def get_job(call: Call) -> web.Response:
 
 async def cancel_job(call: Call) -> web.Response:
     """Cancel a job. A running one is `stopping` until its processes are gone. A finished one is left be."""
-    request = Cancel(call.user, call.cluster.state.seq, call.job.id, await call.body())
-    job, _ = await call.cluster.ask_admission(request)
-    return json_response(Presenter(call.cluster).job(job))
+    await call.cluster.ask_admission(
+        Cancel(call.user, call.cluster.state.seq, call.entry.id, await call.body())
+    )
+    return json_response(Presenter(call.cluster).job(call.entry))
+
+
+async def scale_service(call: Call) -> web.Response:
+    """Set a service's number of replicas. With a daily schedule, it holds until that next changes."""
+    await _change(call, "scale", call.entry.id)
+    return json_response(Presenter(call.cluster).job(call.entry))
+
+
+async def rerun_group(call: Call) -> web.Response:
+    """Run again what a pipeline or an array left undone, under a new id. A repeat gets the same one."""
+    return _made(call, await _change(call, "rerun", call.entry.id))
+
+
+async def list_replicas(call: Call) -> web.Response:
+    """List the replicas of a service, or of all the services that a pipeline or a schedule has made."""
+    return json_response(Presenter(call.cluster).replicas(call.entry))
+
+
+async def list_quotas(call: Call) -> web.Response:
+    """List what teams are guaranteed, and the caps of users."""
+    return json_response(usage.quotas(call.cluster.state))
+
+
+async def set_quota(call: Call) -> web.Response:
+    """Set or remove one quota. No running job is stopped for it, unless a team then reclaims its own."""
+    await _change(call, "quota", 0)
+    return await list_quotas(call)
+
+
+async def get_usage(call: Call) -> web.Response:
+    """GPU-hours by user and by team, and the GPUs that were held but idle."""
+    now = time.time()
+    since = now - call.query["since"] if "since" in call.query else None
+    return json_response(usage.usage(call.cluster.state, since, now))
+
+
+async def _change(call: Call, what: Literal["scale", "rerun", "quota"], job: int) -> Admitted:
+    return await call.cluster.ask_admission(
+        Change(call.user, call.cluster.state.seq, what, job, await call.body())
+    )
 
 
 async def get_events(call: Call) -> web.Response:
     """Get a job's story, oldest first."""
-    return json_response(Presenter(call.cluster).events(call.job))
+    return json_response(Presenter(call.cluster).events(call.entry))
 
 
 async def get_logs(call: Call) -> web.StreamResponse:
@@ -174,6 +237,8 @@ ROUTES = [
             "user": Parameter("Only this user's jobs."),
             "limit": whole(f"The size of a page. The default is {_PAGE_JOBS}.", 1, limits.PAGE_JOBS),
             "cursor": whole("The `next` of the page before.", 1, 10**18 - 1),
+            "group": whole("Only the parts of this array, pipeline, service or schedule.", 1, 10**18 - 1),
+            "parts": flag("Also the tasks of arrays and the replicas of services."),
         },
         returns=views.JobPage,
     ),
@@ -185,8 +250,18 @@ ROUTES = [
         returns=views.Job,
     ),
     Route(
-        method="POST", path="/v1/jobs/{id}/cancel", handle=cancel_job, body=CancelRequest, returns=views.Job
+        method="POST",
+        path="/v1/jobs/{id}/cancel",
+        handle=cancel_job,
+        body=CancelRequest,
+        body_needed=False,
+        returns=views.Job,
     ),
+    Route(
+        method="POST", path="/v1/jobs/{id}/scale", handle=scale_service, body=ScaleRequest, returns=views.Job
+    ),
+    Route(method="POST", path="/v1/jobs/{id}/rerun", handle=rerun_group, returns=views.Job, status=201),
+    Route(method="GET", path="/v1/jobs/{id}/replicas", handle=list_replicas, returns=views.ReplicaList),
     Route(method="GET", path="/v1/jobs/{id}/events", handle=get_events, returns=views.JobEvents),
     Route(
         method="GET",
@@ -210,6 +285,15 @@ ROUTES = [
         returns=str,
     ),
     Route(method="GET", path="/v1/nodes", handle=list_nodes, returns=views.NodeList),
+    Route(method="GET", path="/v1/quotas", handle=list_quotas, returns=views.QuotaList),
+    Route(method="POST", path="/v1/quotas", handle=set_quota, body=QuotaRequest, returns=views.QuotaList),
+    Route(
+        method="GET",
+        path="/v1/usage",
+        handle=get_usage,
+        query={"since": Parameter("Only this long back, such as 30d.", parse=parse_duration)},
+        returns=views.Usage,
+    ),
     Route(method="GET", path="/metrics", handle=get_metrics, returns=str),
     Route(method="GET", path="/healthz", handle=healthz, returns=views.Health, public=True),
     Route(method="GET", path="/readyz", handle=readyz, returns=views.Health, public=True),

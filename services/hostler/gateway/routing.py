@@ -11,6 +11,7 @@ from aiohttp.http import HttpProcessingError
 
 from hostler.gateway.cluster import Cluster
 from hostler.ledger.apply import no_such_job
+from hostler.ledger.entries import Entry
 from hostler.ledger.state import Job
 from hostler.proto import limits
 from hostler.proto.documents import too_large
@@ -40,10 +41,18 @@ class Call:
 
     @property
     def job(self) -> Job:
+        """For what only a job that runs has."""
+        if not isinstance(entry := self.entry, Job):
+            detail = f"{entry.title} has no output of its own; /v1/jobs?group={entry.id} lists its parts"
+            raise RefusedError(detail, "id", 409)
+        return entry
+
+    @property
+    def entry(self) -> Entry:
         text = self.request.match_info["id"]
         is_id = re.fullmatch(r"[0-9]{1,18}", text)
-        if job := self.cluster.state.jobs.get(int(text) if is_id else 0):
-            return job
+        if entry := self.cluster.state.entries.get(int(text) if is_id else 0):
+            return entry
         refusal = no_such_job(text if is_id else quoted(text))
         raise RefusedError(refusal.detail, refusal.field, refusal.status)
 
@@ -69,6 +78,7 @@ class Route:
     returns: Any
     status: int = 200
     body: Any = None
+    body_needed: bool = True
     query: Mapping[str, Parameter] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
     public: bool = False

@@ -6,13 +6,16 @@ Stored ledgers are replayed through this code, so what it accepts and refuses is
 
 from typing import NamedTuple, assert_never
 
-from hostler.ledger import attempts, preemption
-from hostler.ledger.moves import finish
-from hostler.ledger.state import Account, Job, Line, Node, Queue, Size, State
+from hostler.ledger import attempts, preemption, remedies
+from hostler.ledger.entries import Group, Schedule, Service
+from hostler.ledger.groups import batches, schedules, services
+from hostler.ledger.groups.cancel import cancel
+from hostler.ledger.groups.make import make
+from hostler.ledger.groups.settle import settle
+from hostler.ledger.moves import stir
+from hostler.ledger.state import Node, State
 from hostler.proto import events as e
-from hostler.proto.job import Exit, JobState
 from hostler.proto.problems import Refusal
-from hostler.proto.units import format_duration
 
 
 class Accepted(NamedTuple):
@@ -27,18 +30,22 @@ def apply(state: State, seq: int, record: e.Record) -> list[Outcome]:
     """One outcome for each event: what a request came to, and None for a decision."""
     state.seq = seq
     state.now = record.at  # not the greatest so far, or one writer's wrong clock would stop time for good
+    state.env_freed.clear()
     outcomes: list[Outcome] = []
     for event in record.events:
         outcome = None
         if isinstance(event, e.Submitted):
             outcome = _submit(state, event)
-        elif isinstance(event, e.CancelRequested):
-            outcome = _cancel(state, event)
+        elif isinstance(event, e.CancelRequested | e.Scaled | e.Fired | e.Rerun):
+            outcome = _change(state, event)
+        elif isinstance(event, e.QuotaSet):
+            outcome = _set_quota(state, event)
         elif isinstance(event, e.Takeover):
             state.ledger = state.ledger or record.id
             state.epoch = max(state.epoch, event.epoch)
         elif record.epoch == state.epoch:
             _decide(state, record.id, event)
+        settle(state)
         outcomes.append(outcome)
     return outcomes
 
@@ -62,56 +69,67 @@ def _submit(state: State, event: e.Submitted) -> Outcome:
     caller = event.by or event.spec.user
     if earlier := earlier_use(state, caller, event.key, event.digest):
         return earlier
-    state.last_job += 1
     spec = event.spec
-    shapes = tuple(role.shape for role in spec.roles for _ in range(role.count))
-    queue = Queue(Account(spec.user, spec.team), shapes)
-    size = Size.of(shapes)
-    job = state.jobs[state.last_job] = Job(
-        state.last_job, spec, state.now, state.now, queue, size, size.weight
-    )
-    state.waiting.setdefault(job.queue, {})[job.id] = job
-    state.accounts[queue.account] += 1
-    if event.key is not None:
-        state.keys[caller, event.key] = (job.id, event.digest)
+    if unknown := [each for each in spec.after if each not in state.entries]:
+        return Refusal(f"after: there is no job {unknown[0]}", "after")
     whose = "" if caller == spec.user else f" for {spec.user}"
-    job.story.append(Line(state.now, "submitted", f"submitted by {caller}{whose}"))
-    return Accepted(job.id)
+    entry = make(state, spec, f"submitted by {caller}{whose}", after=spec.after)
+    if event.key is not None:
+        state.keys[caller, event.key] = (entry.id, event.digest)
+    return Accepted(entry.id)
 
 
-def _cancel(state: State, event: e.CancelRequested) -> Outcome:
-    job = state.jobs.get(event.job)
-    if job is None:
+def _change(state: State, event: e.CancelRequested | e.Scaled | e.Fired | e.Rerun) -> Outcome:
+    entry = state.entries.get(event.job)
+    if entry is None:
         return no_such_job(event.job)
-    if job.state.finished:
-        return Accepted(job.id)
-    first = job.cancelled_by is None
-    job.cancelled_by = job.cancelled_by or event.by
-    if attempt := job.live_attempt:
-        attempts.stop(state, job, event.stop)
-        if first:
-            how = f"{event.stop.signal}, then SIGKILL after {format_duration(event.stop.grace_s)}"
-            job.story.append(Line(state.now, "stopping", f"{event.by} asked to cancel: {how}"))
-        for member in attempt.members if event.force else ():
-            name = member.booking.node
-            if member.exit is None and state.nodes[name].silent_since is not None:
-                attempts.end(state, member, Exit("lost", None, f"lost: {name} is silent", state.now))
+    match event:
+        case e.CancelRequested():
+            cancel(state, entry, event)
+        case e.Scaled():
+            if not isinstance(entry, Service) or entry.is_ending:
+                return Refusal(f"{entry.title} is not a service that is running", "id", 409)
+            services.scale(state, entry, event)
+        case e.Fired():
+            if isinstance(entry, Schedule):
+                schedules.fire(state, entry, event)
+        case e.Rerun():
+            if refusal := batches.why_no_rerun(state, entry, state.now):
+                return refusal
+            assert isinstance(entry, Group)
+            if entry.rerun_as:
+                return Accepted(entry.rerun_as, replayed=True)
+            return Accepted(batches.rerun(state, entry, event.by))
+    return Accepted(entry.id)
+
+
+def _set_quota(state: State, event: e.QuotaSet) -> Outcome:
+    quotas = state.guarantees if event.of == "team" else state.caps
+    if event.gpus is None:
+        quotas.pop(event.name, None)
     else:
-        before = "between attempts" if job.attempts else "before it started"
-        finish(state, job, JobState.CANCELLED, f"cancelled by {event.by} {before}", state.now)
-    return Accepted(job.id)
+        quotas[event.name] = event.gpus
+    return Accepted(0)
 
 
-def _decide(state: State, record_id: str, event: e.Fact | e.Booking) -> None:
+def _stir_services_on(state: State, node: Node) -> None:
+    for member in node.members.values():
+        if replica := state.replicas.get(member.job):
+            stir(state, state.parent_of(replica))
+
+
+def _decide(state: State, record_id: str, event: e.Fact | e.Booking | e.Remedy) -> None:
     match event:
         case e.NodeJoined(node=info) if state.may_join(info):
             node = state.nodes.setdefault(info.name, Node(info))
             node.info, node.silent_since, node.changed_seq = info, None, state.seq
+            _stir_services_on(state, node)
         case e.NodeJoined():
             pass
         case e.NodeFellSilent(node=name):
             if name in state.nodes and state.nodes[name].silent_since is None:
                 state.nodes[name].silent_since = state.now
+                _stir_services_on(state, state.nodes[name])
         case e.Started():
             attempts.start(state, record_id, event)
         case e.Launched():
@@ -133,5 +151,13 @@ def _decide(state: State, record_id: str, event: e.Fact | e.Booking) -> None:
             preemption.answered(state, event)
         case e.Resumed():
             preemption.resume(state, event)
+        case e.Checked():
+            remedies.checked(state, event)
+        case e.GivenUp():
+            remedies.give_up(state, event)
+        case e.Evacuated():
+            remedies.evacuate(state, event)
+        case e.Idled():
+            attempts.idled(state, event)
         case _:
             assert_never(event)

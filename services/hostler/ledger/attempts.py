@@ -1,12 +1,17 @@
 """How an attempt starts, stops and ends, and what then becomes of its job. Part of `apply`."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
+from hostler.ledger import restarts
+from hostler.ledger.books import Books
+from hostler.ledger.entries import Line
 from hostler.ledger.forecast import outlook
 from hostler.ledger.moves import between, finish, move, run
-from hostler.ledger.state import Attempt, Job, Line, MemberState, State
+from hostler.ledger.state import Attempt, Job, MemberState, Span, State
 from hostler.proto import events as e
-from hostler.proto.job import Exit, JobState, Stop
+from hostler.proto.job import Exit, JobState, Member, Stop
 from hostler.proto.text import count
 from hostler.proto.units import format_duration, format_size
 
@@ -20,20 +25,15 @@ def start(state: State, record_id: str, event: e.Started) -> None:
     job = state.jobs.get(event.job)
     if job is None or job.state != JobState.PENDING or event.attempt != len(job.attempts) + 1:
         return
-    if not len(job.queue.members) == len(event.members) == len({m.node for m in event.members}):
+    if job.awaits or not _may_have(state, job, event.members):
         return
-    for index, booking in enumerate(event.members):
-        node = state.nodes.get(booking.node)
-        if node is None or node.silent_since is not None or not node.books.fits(node.info, booking):
-            return
-        if job.queue.storages and job.queue.storages[index] != node.info.storage:
-            return
     attempt = Attempt(event.attempt, state.now, [], since=state.now, progress_at=state.now)
     for index, booking in enumerate(event.members):
         node = state.nodes[booking.node]
         key = f"{job.id}.{event.attempt}.{index}-{record_id}"
         gpus = tuple(gpu for gpu in node.info.gpus if gpu.uuid in booking.gpus)
-        member = MemberState(key, job.id, index, booking, gpus, node.info.storage)
+        helper = job.spec.roles[booking.role].helper
+        member = MemberState(key, job.id, index, booking, gpus, node.info.storage, helper)
         attempt.members.append(member)
         node.members[key] = member
         node.books.add(job.id, booking)
@@ -65,6 +65,13 @@ def launched(state: State, event: e.Launched) -> None:
             attempt.since = max(attempt.since, member.launched_at)
 
 
+def idled(state: State, event: e.Idled) -> None:
+    if (member := _live_member(state, event)) and member.launched_at is not None:
+        spans = member.idle.setdefault(event.gpu, [])
+        since = between(member.launched_at, event.since, state.now)
+        spans.append(Span(spans.pop().since if spans and spans[-1].until >= since else since, state.now))
+
+
 def exited(state: State, event: e.Exited) -> None:
     if member := _live_member(state, event):
         end(state, member, event.exit)
@@ -93,14 +100,20 @@ def end(state: State, member: MemberState, exit: Exit) -> None:
     node.changed_seq = state.seq
     if all(other.exit for other in attempt.members):
         _settle(state, job, attempt)
+    elif all(other.exit for other in attempt.mains):
+        if not member.helper and job.cancelled_by is None:
+            stop(state, job, Stop("SIGTERM", job.spec.grace_s))
+        for helper in attempt.members:
+            state.nodes[helper.booking.node].changed_seq = state.seq
     elif not exit.succeeded and attempt.stop is None:
+        attempt.culprit = member
         # Once a gang was asked to make way, should_stop() stays True, so the others may be saving.
         # And each member keeps to the time limit by itself.
         saving = exit.cause in ("preempted", "time_limit") or attempt.asked
         patient = Stop(None, max(job.spec.grace_s, GANG_SAVES_WITHIN_S))
         stop(state, job, patient if saving else Stop("SIGTERM", job.spec.grace_s))
         if exit.cause != "preempted":
-            job.story.append(Line(state.now, "stopping", f"{_named(attempt, member, exit)}; the others stop"))
+            job.story.append(Line(state.now, "stopping", f"{_named(job, member, exit)}; the others stop"))
 
 
 def describe(member: MemberState) -> str:
@@ -121,26 +134,62 @@ def describe_turn(turn_s: float | None) -> str:
     return "" if turn_s is None else f"; it was overdue, so it is left to run for {format_duration(turn_s)}"
 
 
+def describe_evacuation(event: e.Evacuated) -> str:
+    how = "starts again, as its checkpoints are there" if event.afresh else "goes on from its checkpoints"
+    return f"zone {event.zone} is lost, so it {how}"
+
+
+def _may_have(state: State, job: Job, members: Sequence[Member]) -> bool:
+    roles = [role for role in job.spec.roles for _ in range(role.count)]
+    if len(roles) != len(members) or any(not 0 <= each.role < len(job.spec.roles) for each in members):
+        return False
+    mains = [booking.node for booking, role in zip(members, roles, strict=True) if not role.helper]
+    trial: dict[str, Books] = {}
+    for index, booking in enumerate(members):
+        node = state.nodes.get(booking.node)
+        if (
+            node is None
+            or node.silent_since is not None
+            or not node.info.meets(roles[index].shape.constraints)
+        ):
+            return False
+        if not trial.get(booking.node, node.books).fits(node.info, booking):
+            return False
+        if job.queue.storages and job.queue.storages[index] not in (None, node.info.storage):
+            return False
+        if roles[-1].helper:
+            trial.setdefault(booking.node, node.books.copy()).add(job.id, booking)
+    return len(mains) == len(set(mains))
+
+
 def _settle(state: State, job: Job, attempt: Attempt) -> None:
-    exits = [(member.exit, member) for member in attempt.members if member.exit]
+    exits = [(member.exit, member) for member in attempt.mains if member.exit]
+    first = attempt.culprit
+    if first and first.helper and first.exit and not all(exit.succeeded for exit, _ in exits):
+        exits.append((first.exit, first))
     clean = all(exit.code == 0 for exit, _ in exits)
     outcome, attempt.culprit = min(exits, key=lambda pair: _precedence(pair[0], clean))
     if not outcome.succeeded and outcome.cause != "preempted":
-        outcome = replace(outcome, reason=_named(attempt, attempt.culprit, outcome))
-    at = max(exit.at for exit, _ in exits)
+        outcome = replace(outcome, reason=attempt.given_up or _named(job, attempt.culprit, outcome))
+    at = max(member.exit.at for member in attempt.members if member.exit)
     attempt.outcome, attempt.finished_at = outcome, at
     job.past_run_s += attempt.run_s(at)
     job.past_gpu_s += attempt.gpu_s(at)
-    if outcome.succeeded:
+    if job.is_replica and job.cancelled_by is None:
+        restarts.restart(state, job, outcome.reason, at)
+    elif outcome.succeeded and not job.is_replica:
         finish(state, job, JobState.SUCCEEDED, outcome.reason, at)
     elif job.cancelled_by is not None:
         unconfirmed = f"; {outcome.reason}" if outcome.cause == "lost" else ""
         finish(state, job, JobState.CANCELLED, f"cancelled by {job.cancelled_by}{unconfirmed}", at)
     elif outcome.cause == "cancelled":
         finish(state, job, JobState.CANCELLED, outcome.reason, at)
+    elif attempt.evacuated:
+        job.queue = job.queue._replace(storages=() if attempt.evacuated.afresh else _storages(attempt))
+        _requeue(state, job, describe_evacuation(attempt.evacuated), at)
     elif outcome.cause == "preempted":
         job.preemptions += 1
-        job.queue = job.queue._replace(storages=tuple(member.storage for member in attempt.members))
+        job.queue = job.queue._replace(storages=_storages(attempt))
         _requeue(state, job, f"{outcome.reason}; it goes on in a new attempt", at)
     elif outcome.cause in ("node_fault", "port_taken") and job.node_faults < FREE_REQUEUES:
         job.node_faults += 1
@@ -164,9 +213,15 @@ def _precedence(exit: Exit, clean: bool) -> tuple[int, float]:
     return first.get(exit.cause, 4), exit.at
 
 
-def _named(attempt: Attempt, member: MemberState, exit: Exit) -> str:
-    alone = len(attempt.members) == 1
-    return exit.reason if alone else f"member {member.index} on {member.booking.node}: {exit.reason}"
+def _named(job: Job, member: MemberState, exit: Exit) -> str:
+    if len(job.queue.members) == 1:
+        return exit.reason
+    role = f" ({job.spec.roles[member.booking.role].name})" * job.spec.named_roles
+    return f"member {member.index}{role} on {member.booking.node}: {exit.reason}"
+
+
+def _storages(attempt: Attempt) -> tuple[str | None, ...]:
+    return tuple(None if member.helper else member.storage for member in attempt.members)
 
 
 def _requeue(state: State, job: Job, reason: str, at: float) -> None:
@@ -174,7 +229,7 @@ def _requeue(state: State, job: Job, reason: str, at: float) -> None:
     move(state, job, JobState.PENDING)
 
 
-def _live_member(state: State, event: e.Launched | e.Exited) -> MemberState | None:
+def _live_member(state: State, event: e.Launched | e.Exited | e.Idled) -> MemberState | None:
     attempt = state.live_attempt(event.job, event.attempt)
     if attempt is None or not 0 <= event.member < len(attempt.members):
         return None

@@ -12,6 +12,7 @@ class Books:
     """Placement tries its plans on a copy. `gpuless_cpus` are those of the `cpus` that go with no GPU.
 
     `memory_mib` includes the RAM that backs the tenants of oversubscribed cards.
+    `loose_cpus` and `loose_mib` are what the members that yield would give back.
     """
 
     members: int = 0
@@ -21,11 +22,14 @@ class Books:
     tenants: dict[str, dict[int, Member]] = field(default_factory=dict)  # GPU: job: its booking
     ports: set[int] = field(default_factory=set)
     gpuless_cpus: int = 0
+    loose_cpus: int = 0
+    loose_mib: int = 0
 
     def copy(self) -> "Books":
         tenants = {uuid: dict(jobs) for uuid, jobs in self.tenants.items()}
         owners, ports = dict(self.owners), set(self.ports)
-        return Books(self.members, self.cpus, self.memory_mib, owners, tenants, ports, self.gpuless_cpus)
+        parts = self.gpuless_cpus, self.loose_cpus, self.loose_mib
+        return Books(self.members, self.cpus, self.memory_mib, owners, tenants, ports, *parts)
 
     def is_free(self, uuid: str) -> bool:
         return uuid not in self.owners and uuid not in self.tenants
@@ -66,10 +70,7 @@ class Books:
         )
 
     def add(self, job: int, member: Member) -> None:
-        self.members += 1
-        self.cpus += member.cpus
-        self.gpuless_cpus += 0 if member.gpus else member.cpus
-        self.memory_mib += self.ram_for(member)
+        self._count(member, 1)
         self.ports.update(member.ports)
         for uuid in member.gpus:
             if member.gpu_memory_mib:
@@ -85,11 +86,18 @@ class Books:
                     del self.tenants[uuid]
             else:
                 del self.owners[uuid]
-        self.members -= 1
-        self.cpus -= member.cpus
-        self.gpuless_cpus -= 0 if member.gpus else member.cpus
-        self.memory_mib -= self.ram_for(member)
+        self._count(member, -1)
         self.ports.difference_update(member.ports)
+
+    def _count(self, member: Member, sign: int) -> None:
+        """While it is not among the tenants."""
+        self.members += sign
+        self.cpus += sign * member.cpus
+        self.gpuless_cpus += 0 if member.gpus else sign * member.cpus
+        self.memory_mib += sign * self.ram_for(member)
+        if member.yields:
+            self.loose_cpus += sign * member.cpus
+            self.loose_mib += sign * member.memory_mib * (member.yields == "requeue")
 
 
 def _backing_mib(tenants: Collection[Member]) -> int:

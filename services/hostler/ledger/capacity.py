@@ -1,18 +1,26 @@
 """Could a node hold a shape if nothing else ran on it?"""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from hostler.proto.job import Shape
+from hostler.proto.job import Role, Shape
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import Refusal
-from hostler.proto.text import count, quoted
+from hostler.proto.text import count, listed, quoted
 from hostler.proto.units import format_size
 
 
 def never_fits(shape: Shape, nodes: Iterable[NodeInfo], reserve_mib: int) -> Refusal | None:
     """The first need that rules out every node left, with the largest size that would fit."""
     left = list(nodes)
+    for position, constraint in enumerate(shape.constraints):
+        meeting = [node for node in left if node.meets([constraint])]
+        if left and not meeting:
+            had = sorted({value for node in left if (value := node.label(constraint.label))})
+            among = f" of those with {','.join(map(str, shape.constraints[:position]))}" * bool(position)
+            there = f"there is {listed(constraint.label, had)}" if had else "none has that label"
+            return Refusal(f"constraints: no node{among} has {constraint}; {there}", "constraints")
+        left = meeting
     model = shape.gpu_model
     if model is not None and not any(gpu.is_a(model) for node in left for gpu in node.gpus):
         models = ", ".join(sorted({gpu.label for node in left for gpu in node.gpus})) or "no GPUs"
@@ -31,7 +39,7 @@ def never_fits(shape: Shape, nodes: Iterable[NodeInfo], reserve_mib: int) -> Ref
         ("cpus", shape.least_cpus, lambda node: node.cpus, lambda n: count(n, "core")),
         ("memory", shape.memory_mib, lambda node: node.memory_mib, lambda mib: f"{format_size(mib)} of RAM"),
     ]
-    narrowed_by: list[str] = []
+    narrowed_by = [str(constraint) for constraint in shape.constraints]
     for field, asked, has, show in needs:
         enough = [node for node in left if has(node) >= asked]
         if left and not enough:
@@ -51,3 +59,26 @@ def too_few_nodes(shape: Shape, wanted: int, nodes: Iterable[NodeInfo], reserve_
     return Refusal(
         f"nodes: it asks for {wanted}, but there is room for it on only {count(able, 'node')}", "nodes"
     )
+
+
+def too_many_members(roles: Sequence[Role], nodes: Sequence[NodeInfo], reserve_mib: int) -> Refusal | None:
+    """For roles that each fit some node. What passes may still not fit, as it does not try to pack them."""
+    able = {role.name: [n for n in nodes if not never_fits(role.shape, [n], reserve_mib)] for role in roles}
+    mains = [role for role in roles if not role.helper]
+    wanted, have = sum(role.count for role in mains), len({n.name for role in mains for n in able[role.name]})
+    if wanted > have:
+        return Refusal(f"roles: {wanted} members need a node each, and there is room on only {have}", "roles")
+    for role in (role for role in roles if role.helper):
+        shape = role.shape
+        most = sum(min(n.cpus // shape.least_cpus, n.memory_mib // shape.memory_mib) for n in able[role.name])
+        if role.count > most:
+            return Refusal(
+                f"roles: there is room for only {most} of the {role.count} of {role.name}", "roles"
+            )
+    usable = {node.name: node for each in able.values() for node in each}.values()
+    cpus = sum(role.count * role.shape.least_cpus for role in roles)
+    memory_mib = sum(role.count * role.shape.memory_mib for role in roles)
+    if cpus > sum(node.cpus for node in usable) or memory_mib > sum(node.memory_mib for node in usable):
+        together = f"{count(cpus, 'core')} and {format_size(memory_mib)} of RAM"
+        return Refusal(f"roles: together they need {together}, which is more than their nodes have", "roles")
+    return None

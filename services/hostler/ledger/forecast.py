@@ -25,7 +25,7 @@ def newest_progress(job: Job, report_of: Callable[[str], Report | None]) -> Prog
         return None
     attempt = job.attempts[-1]
     for member in attempt.members:
-        report = None if member.exit else report_of(member.booking.node)
+        report = None if member.exit or member.helper else report_of(member.booking.node)
         if report and (seen := report.members.get(member.key)) and seen.progress:
             return seen.progress
     return attempt.progress

@@ -2,7 +2,9 @@
 
 from collections import deque
 
-from hostler.ledger.state import HISTORY, Job, Line, State, Turn
+from hostler.ledger.entries import Array, Entry, Group, Line, Pipeline
+from hostler.ledger.state import HISTORY, Job, State, Turn
+from hostler.proto import limits
 from hostler.proto.job import JobState
 
 _AFTER_AN_ATTEMPT = {JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED, JobState.PENDING}
@@ -17,24 +19,60 @@ MOVES: dict[JobState, set[JobState]] = {
 def move(state: State, job: Job, to: JobState) -> None:
     assert to in MOVES[job.state], f"job {job.id} cannot go from {job.state} to {to}"
     if job.state == JobState.PENDING:
-        del state.waiting[job.queue][job.id]
-        if not state.waiting[job.queue]:
-            del state.waiting[job.queue]
+        dequeue(state, job)
     else:
         del state.placed[job.id]
         state.served[job.queue.account] = state.now
     state.suspended.pop(job.id, None)
-    state.returned.pop(job.id, None)
     state.holds.pop(job.id, None)
-    job.state = to
+    become(state, job, to)
     if to == JobState.PENDING:
-        state.waiting.setdefault(job.queue, {})[job.id] = state.returned[job.id] = job
+        enqueue(state, job)
     elif not to.finished:
         state.placed[job.id] = job
     if to == JobState.SUSPENDED:
         state.suspended[job.id] = job
     if to in (JobState.PENDING, JobState.SUSPENDED):
         job.waiting_since, state.requeued_seq = state.now, state.seq
+
+
+def enqueue(state: State, job: Job) -> None:
+    if job.awaits:
+        state.blocked[job.id] = job
+    elif job.is_replica:
+        state.unplaced[job.id] = job
+    else:
+        state.waiting.setdefault(job.queue, {})[job.id] = job
+        if job.attempts:
+            state.returned[job.id] = job
+
+
+def dequeue(state: State, job: Job) -> None:
+    if not (state.blocked.pop(job.id, None) or state.unplaced.pop(job.id, None)):
+        state.returned.pop(job.id, None)
+        del state.waiting[job.queue][job.id]
+        if not state.waiting[job.queue]:
+            del state.waiting[job.queue]
+
+
+def become(state: State, entry: Entry, to: JobState) -> None:
+    """A group runs from when its first job does."""
+    if parent := state.parent_of(entry):
+        parent.counts[entry.state] -= 1
+        parent.counts[to] += 1
+        stir(state, parent)
+        if to.finished:
+            del parent.live[entry.id]
+        if to == JobState.RUNNING and parent.state == JobState.PENDING:
+            become(state, parent, to)
+    if to == JobState.RUNNING and isinstance(entry, Group):
+        entry.started_at = state.now
+    entry.state = to
+
+
+def stir(state: State, entry: Entry | None) -> None:
+    if entry:
+        state.stirred[entry.id] = None
 
 
 def run(state: State, job: Job, turn_s: float | None) -> None:
@@ -45,14 +83,37 @@ def run(state: State, job: Job, turn_s: float | None) -> None:
         state.turns[job.queue] = Turn(state.now, turn_s, job.weight, bool(job.size.gpus))
 
 
-def finish(state: State, job: Job, to: JobState, reason: str, at: float) -> None:
+def finish(state: State, entry: Entry, to: JobState, reason: str, at: float) -> None:
+    if isinstance(entry, Job):
+        _finish_job(state, entry, to, at)
+    else:
+        become(state, entry, to)
+        del state.groups[entry.id]
+        state.services.pop(entry.id, None)
+    entry.finished_at = at
+    entry.story.append(Line(at, to.value, reason))
+    stir(state, entry)
+    if (parent := state.parent_of(entry)) and to != JobState.SUCCEEDED:
+        first = state.entries.get(parent.culprit or 0)
+        if first is None or (to == JobState.FAILED and first.state != to):
+            parent.culprit = entry.id
+    for ref in entry.spec.env_refs:
+        if to != JobState.SUCCEEDED and isinstance(entry, Array | Pipeline):
+            state.env_kept[ref] = at + limits.RERUN_WITHIN_S
+        elif isinstance(entry, Array | Pipeline) and entry.earlier and entry.parent is None:
+            state.env_kept.pop(ref, None)
+        state.env_users[ref] -= 1
+        if not state.env_users[ref]:
+            del state.env_users[ref]
+            state.env_freed.append(ref)
+
+
+def _finish_job(state: State, job: Job, to: JobState, at: float) -> None:
     move(state, job, to)
-    job.finished_at = at
     state.accounts[job.queue.account] -= 1
     if not state.accounts[job.queue.account]:
         del state.accounts[job.queue.account]
-    job.story.append(Line(at, to.value, reason))
-    if service := job.service(at):
+    if not state.replicas.pop(job.id, None) and (service := job.service(at)):
         for user in (job.spec.user, None):
             state.needed.setdefault((job.size, user), deque(maxlen=HISTORY)).append(service)
 

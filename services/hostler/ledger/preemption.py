@@ -3,8 +3,9 @@
 from msgspec.structs import replace
 
 from hostler.ledger import attempts
+from hostler.ledger.entries import Line
 from hostler.ledger.moves import between, move, run
-from hostler.ledger.state import Hold, Job, Line, MemberState, State
+from hostler.ledger.state import Hold, Job, MemberState, Span, State
 from hostler.proto import events as e
 from hostler.proto.job import JobState, MakeWay
 from hostler.proto.text import listed
@@ -13,12 +14,12 @@ from hostler.proto.units import format_duration, format_size
 
 def hold(state: State, event: e.Held) -> None:
     job = state.jobs.get(event.job)
-    if job is None or job.state not in (JobState.PENDING, JobState.SUSPENDED):
+    if job is None or job.awaits or job.state not in (JobState.PENDING, JobState.SUSPENDED):
         return
     if len(event.members) != len(job.queue.members) or any(m.node not in state.nodes for m in event.members):
         return
     state.holds[job.id] = Hold(event.members, event.behind, event.overdue)
-    where = listed("node", [member.node for member in event.members])
+    where = listed("node", [*dict.fromkeys(member.node for member in event.members)])
     message = f"room on {where} is held for it, behind {listed('job', event.behind)}"
     if event.overdue:
         message = f"it is overdue, so {message}"
@@ -31,7 +32,7 @@ def preempt(state: State, event: e.Preempted) -> None:
     if attempt is None or event.in_favour_of not in state.holds:
         return
     job, first = state.jobs[event.job], attempt.members[0]
-    settled = all(m.launched_at is not None and not m.exit and not m.make_way for m in attempt.members)
+    settled = all(m.launched_at is not None and not m.exit and not m.make_way for m in attempt.mains)
     if job.state != JobState.RUNNING or job.spec.preempt == "never" or not settled:
         return
     if order := event.make_way:
@@ -82,7 +83,9 @@ def answered(state: State, event: e.Answered) -> None:
             Line(state.now, "suspended", f"suspended in {format_duration(answer.took_s)}{image}")
         )
     elif answer.state == "resumed":
-        member.frozen_s += 0.0 if member.frozen_at is None else max(0.0, at - member.frozen_at)
+        if member.frozen_at is not None and at > member.frozen_at:
+            member.frozen_s += at - member.frozen_at
+            member.away += (Span(member.frozen_at, at),)
         member.frozen_at, member.cores = None, event.cores
         attempt.since, attempt.switch_s = at, attempt.switch_s + answer.took_s
         _rebook(state, member, None, suspended=False)

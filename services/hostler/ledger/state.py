@@ -8,8 +8,10 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from hostler.ledger.books import Books
+from hostler.ledger.entries import Entry, Group, Service
 from hostler.proto import limits
-from hostler.proto.job import Answer, Exit, JobSpec, JobState, MakeWay, Member, Progress, Shape, Stop
+from hostler.proto.events import Evacuated
+from hostler.proto.job import Answer, Exit, JobState, MakeWay, Member, Progress, Shape, Stop
 from hostler.proto.node import Gpu, NodeInfo
 
 # How many finished jobs of each user and size are remembered, for ranking.
@@ -18,6 +20,8 @@ HISTORY = 100
 CORES_AS_A_GPU = 8
 # About how many of the latest members the cores and RAM that a GPU needs are learned from.
 APPETITE_MEMBERS = 1000
+# The cap of a user who has none of their own.
+EVERY_USER = "*"
 
 
 class Account(NamedTuple):
@@ -35,7 +39,7 @@ class Queue(NamedTuple):
 
     account: Account
     members: tuple[Shape, ...]
-    storages: tuple[str, ...] = ()
+    storages: tuple[str | None, ...] = ()
 
 
 class Size(NamedTuple):
@@ -54,6 +58,11 @@ class Size(NamedTuple):
         return self.gpus or self.cpus / CORES_AS_A_GPU
 
 
+class Span(NamedTuple):
+    since: float
+    until: float
+
+
 @dataclass(slots=True)
 class MemberState:
     """`key` names the member to its agent. It is unique even if a restored ledger repeats a job id.
@@ -61,6 +70,8 @@ class MemberState:
     While it `is_suspended` it has no GPUs or cores booked. Its clock stands still for longer: from
     `frozen_at` until its agent says that it runs again. That of a tenant which was ever parked stands at
     `ran_s`, which is the last that its agent said.
+
+    `away` are the times in which it was suspended, and `idle` those in which each GPU computed nothing.
     """
 
     key: str
@@ -69,6 +80,7 @@ class MemberState:
     booking: Member
     gpus: tuple[Gpu, ...]
     storage: str = ""
+    helper: bool = False
     launched_at: float | None = None
     cores: tuple[int, ...] = ()
     make_way: MakeWay | None = None
@@ -77,6 +89,8 @@ class MemberState:
     frozen_s: float = 0.0
     ran_s: float | None = None
     exit: Exit | None = None
+    away: tuple[Span, ...] = ()
+    idle: dict[int, list[Span]] = field(default_factory=dict)
 
     @property
     def gpu_share(self) -> float:
@@ -125,6 +139,7 @@ class Attempt:
     """`outcome` is how it ended, and `culprit` the member that this goes back to.
 
     `since` is when it last began to run or to stop. `refusals` are the newest for each way of making way.
+    A replica's check has had its `fault`, or none, since `checked_at`. It is `given_up` for a reason.
     """
 
     number: int
@@ -142,6 +157,14 @@ class Attempt:
     outcome: Exit | None = None
     culprit: MemberState | None = None
     finished_at: float | None = None
+    checked_at: float | None = None
+    fault: str | None = None
+    given_up: str | None = None
+    evacuated: Evacuated | None = None
+
+    @property
+    def mains(self) -> list[MemberState]:
+        return [member for member in self.members if not member.helper]
 
     def run_s(self, now: float) -> float:
         members = self.members
@@ -149,12 +172,6 @@ class Attempt:
 
     def gpu_s(self, now: float) -> float:
         return sum([member.gpu_share * member.run_s(now) for member in self.members])
-
-
-class Line(NamedTuple):
-    at: float
-    kind: str
-    message: str
 
 
 class Outlook(NamedTuple):
@@ -168,21 +185,22 @@ class Outlook(NamedTuple):
 
 
 @dataclass(slots=True)
-class Job:
-    """`waiting_since` is when it was submitted, or last lost its room. `past_*` sum its ended attempts.
+class Job(Entry):
+    """`waiting_since` is when it was queued, or last lost its room. `past_*` sum its ended attempts.
+
+    It could start from `ready_at`: when it had nothing more to await or, for a replica, after its `crashes`.
 
     `weight` is the service that it gets in a second, in GPUs. A share is taken for a card until it has run.
     `earlier` is what all its attempts but the last have said.
     """
 
-    id: int
-    spec: JobSpec
-    submitted_at: float
     waiting_since: float
     queue: Queue
     size: Size
     weight: float
-    state: JobState = JobState.PENDING
+    ready_at: float = 0.0
+    index: int | None = None
+    crashes: int = 0
     attempts: list[Attempt] = field(default_factory=list)
     retries_used: int = 0
     node_faults: int = 0
@@ -190,9 +208,14 @@ class Job:
     past_run_s: float = 0.0
     past_gpu_s: float = 0.0
     earlier: Outlook = field(default_factory=Outlook)
-    cancelled_by: str | None = None
-    finished_at: float | None = None
-    story: list[Line] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        return "replica" if self.is_replica else "job" if self.index is None else "task"
+
+    @property
+    def is_replica(self) -> bool:
+        return self.spec.kind == "service"
 
     @property
     def live_attempt(self) -> Attempt | None:
@@ -264,6 +287,12 @@ class Node:
 class State:
     """`placed` are the jobs with a live attempt, the `suspended` among them. The `returned` await another.
 
+    A pending job is `blocked` by those that it awaits, `unplaced` if it is a replica, and else `waiting`.
+    `groups`, `services` and `replicas` are the unfinished ones. `dependants` await each entry.
+    The `stirred` have changed in a way that their groups and dependants have not yet acted on.
+    `env_users` counts the unfinished entries that need each environment, and `env_kept` says until when one
+    is kept for a rerun. The last record left no user to those in `env_freed`.
+
     `needed` is the service that finished jobs had, by size and user, with None for all users. For
     fairness, `accounts` counts unfinished jobs, `served` is when each account last gave up room, `advanced`
     when a job of each queue last had its first start, and `turns` when one that was overdue last got its
@@ -275,7 +304,20 @@ class State:
     now: float = 0.0
     epoch: int = 0
     last_job: int = 0
+    entries: dict[int, Entry] = field(default_factory=dict)
     jobs: dict[int, Job] = field(default_factory=dict)
+    groups: dict[int, Group] = field(default_factory=dict)
+    services: dict[int, Service] = field(default_factory=dict)
+    replicas: dict[int, Job] = field(default_factory=dict)
+    unplaced: dict[int, Job] = field(default_factory=dict)
+    blocked: dict[int, Job] = field(default_factory=dict)
+    dependants: dict[int, list[int]] = field(default_factory=dict)
+    stirred: dict[int, None] = field(default_factory=dict)
+    env_users: Counter[str] = field(default_factory=Counter)
+    env_kept: dict[str, float] = field(default_factory=dict)
+    env_freed: list[str] = field(default_factory=list)
+    guarantees: dict[str, int] = field(default_factory=dict)  # team: GPUs
+    caps: dict[str, int] = field(default_factory=dict)  # user: GPUs
     nodes: dict[str, Node] = field(default_factory=dict)
     keys: dict[tuple[str, str], tuple[int, str | None]] = field(
         default_factory=dict
@@ -296,6 +338,34 @@ class State:
     @property
     def pending(self) -> int:
         return sum(map(len, self.waiting.values()))
+
+    @property
+    def gpus(self) -> int:
+        return sum(len(node.info.gpus) for node in self.nodes.values())
+
+    @property
+    def unguaranteed_gpus(self) -> int:
+        return max(0, self.gpus - sum(self.guarantees.values()))
+
+    def parent_of(self, entry: Entry) -> Group | None:
+        parent = self.entries.get(entry.parent or 0)
+        return parent if isinstance(parent, Group) else None
+
+    def cap_of(self, user: str) -> int | None:
+        return self.caps.get(user, self.caps.get(EVERY_USER))
+
+    def address(self, member: MemberState) -> str | None:
+        """Where a replica, or a member with a role, is to listen."""
+        host, port = self.nodes[member.booking.node].info.address, member.booking.own_port
+        return None if port is None else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    def is_silent(self, member: MemberState) -> bool:
+        return member.exit is None and self.nodes[member.booking.node].silent_since is not None
+
+    def is_healthy(self, replica: Job) -> bool:
+        attempt = replica.attempts[-1] if replica.state == JobState.RUNNING else None
+        passes = attempt and attempt.checked_at is not None and attempt.fault is None
+        return bool(attempt and passes and not self.is_silent(attempt.members[0]))
 
     def capacity(self, on_gpus: bool) -> float:
         """What GPU jobs, or CPU jobs, have to share out, in the units of `Job.weight`."""

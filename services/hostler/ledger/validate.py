@@ -3,6 +3,7 @@
 from collections import Counter
 
 from hostler.ledger.books import Books
+from hostler.ledger.entries import Group, Schedule, Service
 from hostler.ledger.state import Attempt, Job, State
 from hostler.proto.job import JobState
 
@@ -12,16 +13,22 @@ def validate(state: State) -> None:
     keys: dict[str, set[str]] = {name: set() for name in state.nodes}
     waiting = {job_id: queue for queue, jobs in state.waiting.items() for job_id in jobs}
     assert all(state.waiting.values()), "an empty queue is kept"
-    assert all(job in waiting or job in state.suspended for job in state.holds), "room is held for nobody"
+    assert state.holds.keys() <= {*waiting, *state.suspended, *state.unplaced}, "room is held for nobody"
+    _validate_entries(state)
     unfinished = Counter(job.queue.account for job in state.jobs.values() if not job.state.finished)
     assert dict(state.accounts) == dict(unfinished), "accounts are miscounted"
     for job in state.jobs.values():
         live = job.live_attempt
         placed = job.state in (JobState.RUNNING, JobState.SUSPENDED, JobState.STOPPING)
-        assert waiting.get(job.id) == (job.queue if job.state == JobState.PENDING else None), job
+        pending = job.state == JobState.PENDING
+        queued = pending and not job.awaits and not job.is_replica
+        assert waiting.get(job.id) == (job.queue if queued else None), job
+        assert (pending and bool(job.awaits)) == (job.id in state.blocked), job
+        assert (pending and job.is_replica) == (job.id in state.unplaced), job
+        assert (job.is_replica and not job.state.finished) == (job.id in state.replicas), job
         assert placed == (job.id in state.placed) == (live is not None), job
         assert (job.state == JobState.SUSPENDED) == (job.id in state.suspended), job
-        assert (job.state == JobState.PENDING and bool(job.attempts)) == (job.id in state.returned), job
+        assert (queued and bool(job.attempts)) == (job.id in state.returned), job
         assert job.state.finished == (job.finished_at is not None), job
         assert job.cancelled_by is None or job.state == JobState.STOPPING or job.state.finished, job
         assert job.retries_used <= job.spec.retries, job
@@ -40,6 +47,25 @@ def validate(state: State) -> None:
     for name, node in state.nodes.items():
         assert node.books == books[name], f"the books of {name} are not the sum of its members"
         assert set(node.members) == keys[name], name
+
+
+def _validate_entries(state: State) -> None:
+    assert not state.stirred, "something was left unsettled"
+    assert list(state.entries) == list(range(1, state.last_job + 1))
+    unfinished = [entry for entry in state.entries.values() if not entry.state.finished]
+    assert dict(state.env_users) == dict(Counter(ref for each in unfinished for ref in each.spec.env_refs))
+    assert list(state.groups) == [each.id for each in unfinished if isinstance(each, Group)]
+    assert list(state.services) == [each.id for each in unfinished if isinstance(each, Service)]
+    for entry in unfinished:
+        for awaited in map(state.entries.__getitem__, entry.awaits):
+            assert not any([awaited.is_done, awaited.state.finished]), f"{entry.title} waits for nothing"
+            assert entry.id in state.dependants[awaited.id], entry
+    for group in (each for each in state.entries.values() if isinstance(each, Group)):
+        parts = [state.entries[each] for each in group.parts]
+        assert list(group.live) == [part.id for part in parts if not part.state.finished], group
+        assert +group.counts == Counter(part.state for part in parts), group
+        if not (group.state.finished or group.awaits or isinstance(group, Service | Schedule)):
+            assert group.live, f"{group.title} has nothing left to end it"
 
 
 def _state_of(job: Job, attempt: Attempt) -> JobState:

@@ -18,13 +18,17 @@ _FIRST_RETRY_S, _LAST_RETRY_S = 2.0, 600.0
 
 
 class Way(NamedTuple):
-    """`cost_s` is the time that the job loses by it. `left_s` is what the job needs to end, if known."""
+    """`cost_s` is the time that the job loses by it. `left_s` is what the job needs to end, if known.
+
+    After a suspension that failed, the next is not tried before `retry_at`.
+    """
 
     order: MakeWay | Stop
     cost_s: float
     not_before: float
     why_not_before: str
     left_s: float | None
+    retry_at: float = 0.0
 
     @property
     def image_mib(self) -> int | None:
@@ -49,11 +53,13 @@ def way_of(job: Job, report_of: Callable[[str], Report | None], min_run_s: float
     attempt, spec = job.attempts[-1], job.spec
     first = attempt.members[0]
     report = report_of(first.booking.node)
+    if job.is_replica:
+        return "a replica is never preempted"
     if spec.preempt == "never":
         return "it asked never to be preempted"
     if report is None:
         return f"{first.booking.node} is not reporting"
-    if any(member.exit for member in attempt.members):
+    if any(member.exit for member in attempt.mains):
         return "it is ending"
     seen = report.members.get(first.key)
     if first.make_way and seen and seen.answer and seen.answer.state == "blocked":
@@ -71,7 +77,7 @@ def way_of(job: Job, report_of: Callable[[str], Report | None], min_run_s: float
     if isinstance(order, str):
         unasked = _cannot_ask(attempt) if polls else "it does not call should_stop()"
         return f"{unasked}, and {order}" if spec.preempt == "auto" else order
-    cost_s, not_before = restart, attempt.since + restart + min_run_s
+    cost_s, not_before, retry_at = restart, attempt.since + restart + min_run_s, 0.0
     why = f"it has not had its minimum run of {format_duration(min_run_s)}"
     if isinstance(order, MakeWay) and order.how == "suspend":
         cost_s = attempt.switch_s or _SWITCH_FLOOR_S + order.image_mib / _SWITCH_MIB_PER_S
@@ -88,7 +94,7 @@ def way_of(job: Job, report_of: Callable[[str], Report | None], min_run_s: float
     if first.make_way or any(member.launched_at is None for member in attempt.members):
         not_before = max(not_before, now + max(1.0, min_run_s))
     ahead = forecast(job, progress, now)
-    return Way(order, cost_s, not_before, why, ahead.left_s if ahead else None)
+    return Way(order, cost_s, not_before, why, ahead.left_s if ahead else None, retry_at)
 
 
 def describe(way: Way | str, now: float) -> str:
@@ -116,7 +122,7 @@ def why_never_suspended(spec: JobSpec, members: int, gpus: Sequence[Gpu], bookin
 def _cannot_ask(attempt: Attempt) -> str | None:
     if refusal := attempt.refusals.get("ask"):
         return refusal.reason
-    if len({member.storage for member in attempt.members}) > 1:
+    if len({member.storage for member in attempt.mains}) > 1:
         return "its nodes do not share a checkpoint root"
     return None
 

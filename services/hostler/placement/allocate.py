@@ -2,21 +2,22 @@
 
 import heapq
 from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from hostler.ledger.state import Hold, Job, Queue, State
 from hostler.placement import holds, reasons
+from hostler.placement.booker import Booker
 from hostler.placement.cpus.allocator import Allocator
-from hostler.placement.fit import Need, place
-from hostler.placement.floor import Floor, is_pinned
+from hostler.placement.fit import Need
+from hostler.placement.floor import Floor
+from hostler.placement.gangs import place
+from hostler.placement.guaranteed import Guaranteed
+from hostler.placement.needs import is_pinned, yields_of
 from hostler.placement.preempt import Preemptor
-from hostler.placement.room import Peak
-from hostler.placement.victims import Claim
-from hostler.proto import limits
+from hostler.placement.teams import Teams
 from hostler.proto.config import Config
-from hostler.proto.events import Booking, Held, Released, Resumed, Started
+from hostler.proto.events import Booking
 from hostler.proto.job import JobState, Member
 from hostler.proto.messages import Offers, Ranking, Report, Waits
 
@@ -47,13 +48,15 @@ def allocate(
     cpus: Allocator | None = None,
 ) -> Plan:
     """`reports` are those of the nodes that were just heard from. Without `explain`, no wait has a reason."""
-    if not state.waiting and not state.suspended:
+    if not (state.waiting or state.suspended or state.unplaced):
         return Plan([], Waits({}))
     floor = Floor(state, reports, offers, cpus, config, now)
     return _Pass(floor, ranking or _NO_RANKING, config, now, most_starts, explain).run()
 
 
 class _Pass:
+    """Under a strict policy, `closed` gives the job that waits first for each node."""
+
     def __init__(
         self, floor: Floor, ranking: Ranking, config: Config, now: float, most_starts: int, explain: bool
     ) -> None:
@@ -63,27 +66,23 @@ class _Pass:
         self._floor = floor
         self._state = floor.state
         self._ranking = ranking
-        self._first_port = config.placement.first_port
         self._now = now
+        self._teams = teams = Teams(floor, ranking.running)
         self._preemptor = Preemptor(
-            floor, _NO_RANKING if ranking.strict else ranking, config.ranker.min_run, now
+            floor, _NO_RANKING if ranking.strict else ranking, teams, config.ranker.min_run, now
         )
-        self._decisions: list[Booking] = []
+        self._booker = Booker(floor, teams, config.placement.first_port)
+        self._booker.open_until = holds.open_until(floor, self._preemptor, now)
         self._served: set[int] = set()
-        self._booked = 0
         self._reasons: dict[int, str] = {}
         self._own: dict[int, str] = {}
-        for job, hold in self._state.holds.items():
-            if all(map(floor.could_hold, hold.members)):
-                floor.hold(job, hold)
-            else:
-                self._decisions.append(Released(job))
-        self._open_until = holds.open_until(floor, self._preemptor, now)
-        self._peak: Peak | None = None
+        self._closed: dict[str, int] = {}
 
     def run(self) -> Plan:
         state, ranking = self._state, self._ranking
-        for job_id in list(self._floor.holds):
+        if state.unplaced or state.guarantees:
+            self._serve_the_guaranteed()
+        for job_id in [each for each in self._floor.holds if self._waits(each)]:
             job = state.jobs[job_id]
             overdue = job_id in ranking.overdue and (state.holds[job_id].overdue or self._has_a_turn_for(job))
             self._serve_alone(job, overdue)
@@ -93,39 +92,95 @@ class _Pass:
         for job_id, job in state.suspended.items():
             if (ranking.strict or job_id not in ranking.waiting) and self._waits(job_id):
                 self._serve_alone(job, overdue=False)
-        full: set[Queue] = set()
-        tried: set[object] = set()
+        return Plan(self._booker.decisions, self._serve_the_queue())
+
+    def _serve_the_guaranteed(self) -> None:
+        guaranteed = Guaranteed(self._floor, self._preemptor, self._teams, self._booker, self._now)
+        why = guaranteed.serve_replicas(self._most_starts, bool(self._most_own_reasons))
+        self._own |= islice(why.items(), self._most_own_reasons)
+        self._served |= self._state.unplaced.keys()
+        if not self._state.guarantees:
+            return
+        state, full = self._state, set[Queue]()
+        holders = [state.jobs[each] for each in self._floor.holds]
+        for job in (*holders, *state.suspended.values()):
+            self._serve_if_entitled(guaranteed, job)
         for job in self._in_order(full):
-            if self._booked >= self._most_starts:
+            if (
+                job.id not in state.suspended
+                and job.queue not in full
+                and not self._serve_if_entitled(guaranteed, job)
+            ):
+                full.add(job.queue)
+
+    def _serve_if_entitled(self, guaranteed: Guaranteed, job: Job) -> bool:
+        if self._booker.booked >= self._most_starts or not self._waits(job.id):
+            return False
+        if not self._teams.is_entitled(job) or self._teams.bar(job) or not guaranteed.serve_entitled(job):
+            return False
+        self._served.add(job.id)
+        self._explain_hold(job)
+        return True
+
+    def _serve_the_queue(self) -> Waits:
+        state, ranking, floor = self._state, self._ranking, self._floor
+        full: set[Queue] = set()
+        explained: set[object] = set()
+        tried: set[object] = set()
+        yields_count = bool(state.guarantees or floor.reserves.wanted)
+        for job in self._in_order(full):
+            if self._booker.booked >= self._most_starts:
                 break
             if job.id in state.suspended:
                 self._serve_alone(job, overdue=False)
                 continue
-            # Jobs of one queue fare alike, except in whether they may borrow room that is held, or be parked.
+            # Jobs of one queue fare alike, except in whether they may borrow room, or be parked.
             pinned = is_pinned(job)
-            kind = (
-                job.queue,
-                pinned,
-                (job.spec.preempt, job.spec.time_limit_s) if self._open_until else None,
-            )
+            yields = yields_of(job, floor.give_back_s) if yields_count else "requeue"
+            backfill = (job.spec.preempt, job.spec.time_limit_s) if self._booker.open_until else None
+            kind = (job.queue, pinned, yields, backfill)
             if kind in tried or self._serve(job, overdue=False):
                 continue
             tried.add(kind)
-            if job.queue in full:
+            if job.queue in full and (job.queue, yields) in explained:
                 continue
-            blocks = ranking.strict and self._floor.could_ever_hold(self._floor.needs_of(job))
+            blocks = ranking.strict and self._blocks(job)
             if len(self._reasons) < self._most_reasons + (blocks and bool(self._most_reasons)):
-                self._reasons[job.id] = reasons.explain(self._floor, self._preemptor, job)
-            if blocks:
+                self._reasons[job.id] = self._explain(job)
+            if blocks and not job.queue.members[0].constraints:
                 behind = (
                     f"waiting behind job {job.id} ({ranking.policy}), which is {self._reasons.get(job.id)}"
                 )
-                return Plan(self._decisions, Waits(self._reasons, behind, job.id, self._own))
+                return Waits(self._reasons, behind, job.id, self._own)
+            if blocks:
+                allowed = (
+                    name
+                    for name, room in floor.rooms.items()
+                    if room.info.meets(job.queue.members[0].constraints)
+                )
+                self._closed = dict.fromkeys(allowed, job.id) | self._closed
+            explained.add((job.queue, yields))
             if not pinned:
                 full.add(job.queue)
         too_many = f"waiting for room, behind at least {_MOST_REASONS} jobs that are waiting too"
-        others = too_many if len(full) > _MOST_REASONS else None
-        return Plan(self._decisions, Waits(self._reasons, others, None, self._own))
+        return Waits(self._reasons, too_many if len(explained) > _MOST_REASONS else None, None, self._own)
+
+    def _blocks(self, job: Job) -> bool:
+        """Not if a quota keeps it waiting, or if it would never start."""
+        return not self._teams.bar(job) and self._floor.could_ever_hold(self._needs_of(job))
+
+    def _explain(self, job: Job) -> str:
+        needs = self._needs_of(job)
+        ahead = [
+            first for name, first in self._closed.items() if needs[0].allows(self._floor.rooms[name].info)
+        ]
+        if ahead and not self._teams.bar(job):
+            return f"waiting behind job {min(ahead)} ({self._ranking.policy}), for the same nodes"
+        return self._teams.bar(job) or reasons.explain(self._floor, self._preemptor, job, needs)
+
+    def _explain_hold(self, job: Job) -> None:
+        if (hold := self._floor.holds.get(job.id)) and len(self._own) < self._most_own_reasons:
+            self._own[job.id] = reasons.held(self._floor, hold)
 
     def _serve_alone(self, job: Job, overdue: bool) -> None:
         """For a job whose lot says nothing of the others in its queue."""
@@ -134,25 +189,28 @@ class _Pass:
         if job.id not in self._state.suspended:
             self._served.discard(job.id)
         elif len(self._own) < self._most_own_reasons:
-            self._own[job.id] = reasons.explain(self._floor, self._preemptor, job)
+            self._own[job.id] = self._explain(job)
 
     def _serve(self, job: Job, overdue: bool) -> bool:
         """Whether the job has room now, or has room held for it."""
         self._served.add(job.id)
         if self._is_hopeless(job, overdue):
             return False
-        needs = self._floor.needs_of(job)
-        if members := self._free_room(job, needs) or self._borrowed_room(job, needs):
-            self._start(job, members, overdue)
+        needs = self._needs_of(job)
+        barred = self._teams.active and bool(self._teams.bar(job))
+        if not barred and (members := self._free_room(job, needs) or self._borrowed_room(job, needs)):
+            self._booker.start(job, members, self._ranking.overdue[job.id] if overdue else None)
             return True
-        if hold := self._make_room(job, needs, overdue):
-            if len(self._own) < self._most_own_reasons:
-                self._own[job.id] = reasons.held(self._floor, hold)
-        elif job.id in self._floor.holds:
-            self._floor.release(job.id)
-            self._decisions.append(Released(job.id))
-            self._peak = None
-        return hold is not None
+        if self._make_room(job, needs, overdue, barred):
+            self._explain_hold(job)
+            return True
+        self._booker.release(job)
+        return False
+
+    def _needs_of(self, job: Job) -> list[Need]:
+        needs = self._floor.needs_of(job)
+        must_yield = self._teams.active and not job.live_attempt and self._teams.must_yield(job)
+        return [need._replace(must_yield=True) for need in needs] if must_yield else needs
 
     def _is_hopeless(self, job: Job, overdue: bool) -> bool:
         """A quick answer for most of the jobs that wait on a full cluster."""
@@ -161,23 +219,24 @@ class _Pass:
             return False
         if job.id in self._state.suspended:
             return self._preemptor.is_shut_out(job)
-        if self._open_until or floor.leaving or self._preemptor.might_outrank(job):
+        if self._booker.open_until or floor.leaving or self._preemptor.might_outrank(job):
             return False
-        self._peak = self._peak or Peak(floor.rooms.values())
-        return job.queue.members[0].gpus > self._peak.gpus
+        return job.queue.members[0].gpus > self._booker.peak.gpus
 
     def _free_room(self, job: Job, needs: Sequence[Need]) -> tuple[Member, ...] | None:
-        if job.id not in self._floor.holds:
-            self._peak = self._peak or Peak(self._floor.rooms.values())
-            if any(self._peak.rules_out(need.shape) for need in needs):
-                return None
-        return place(needs, self._floor.rooms_without([job.id]))
+        if job.id not in self._floor.holds and any(self._booker.peak.rules_out(n.shape) for n in needs):
+            return None
+        rooms = self._floor.rooms_without([job.id])
+        return place(
+            needs, {n: r for n, r in rooms.items() if n not in self._closed} if self._closed else rooms
+        )
 
     def _borrowed_room(self, job: Job, needs: Sequence[Need]) -> tuple[Member, ...] | None:
         """Backfill: room that is held, for a job that will not keep the holder waiting."""
-        if not self._open_until or job.id in self._floor.holds or job.id in self._ranking.overdue:
+        open_until = self._booker.open_until
+        if not open_until or job.id in self._floor.holds or job.id in self._ranking.overdue:
             return None
-        surely, if_suspended = holds.lenders(self._state, job, self._open_until, self._now)
+        surely, if_suspended = holds.lenders(self._state, job, open_until, self._now)
         if surely and (members := place(needs, self._floor.rooms_without(surely))):
             return members
         members = place(needs, self._floor.rooms_without(if_suspended)) if if_suspended != surely else None
@@ -185,17 +244,17 @@ class _Pass:
             members if members and holds.could_be_suspended(self._floor, job, members, if_suspended) else None
         )
 
-    def _make_room(self, job: Job, needs: Sequence[Need], overdue: bool) -> Hold | None:
-        floor, preemptor = self._floor, self._preemptor
+    def _make_room(self, job: Job, needs: Sequence[Need], overdue: bool, barred: bool) -> Hold | None:
+        floor, preemptor, booker = self._floor, self._preemptor, self._booker
         hold = floor.holds.get(job.id)
         if hold and holds.under_way(floor, hold, self._now):
             return hold
-        if self._ranking.strict or self._ranking is _NO_RANKING:
+        if self._ranking.strict or self._ranking is _NO_RANKING or (barred and not self._teams.over_cap(job)):
             return None
-        if found := preemptor.now(job, needs, overdue):
-            hold = self._hold(job, found, overdue)
-            self._decisions += preemptor.orders(job, found, overdue)
-            return hold
+        if found := (preemptor.within_cap if barred else preemptor.now)(job, needs, overdue):
+            return booker.hold(job, found, overdue, preemptor.orders(job, found, overdue))
+        if barred:
+            return None
         if overdue:
             if hold and hold.overdue and holds.can_come_true(floor, needs, hold):
                 return hold
@@ -208,39 +267,7 @@ class _Pass:
             if ahead and all(preemptor.yields_soon(job, each) for each in ahead):
                 return hold
             found = preemptor.soon(job, needs)
-        return self._hold(job, found, overdue) if found else None
-
-    def _hold(self, job: Job, found: Claim, overdue: bool) -> Hold:
-        hold = Hold(found.members, found.behind, overdue)
-        if hold != self._floor.holds.get(job.id):
-            self._floor.hold(job.id, hold)
-            self._decisions.append(Held(job.id, *hold))
-            self._open_until.pop(job.id, None)
-            self._peak = None
-            self._booked += len(hold.members)
-        return hold
-
-    def _start(self, job: Job, members: tuple[Member, ...], overdue: bool) -> None:
-        turn_s = self._ranking.overdue[job.id] if overdue else None
-        if job.id in self._state.suspended:
-            tenancy = members[0] if members[0].gpu_memory_mib else None
-            self._decisions.append(Resumed(job.id, len(job.attempts), turn_s, tenancy))
-        else:
-            members = (replace(members[0], ports=self._ports(job, members[0].node)), *members[1:])
-            self._decisions.append(Started(job.id, len(job.attempts) + 1, members, turn_s))
-        self._floor.book(job.id, members)
-        if turn_s is not None:
-            self._floor.turns.append(job)
-        self._peak = None
-        self._booked += len(members)
-
-    def _ports(self, job: Job, node: str) -> tuple[int, int]:
-        """They follow from the id, so that agents on one machine differ too, and a new attempt has others."""
-        taken, pairs = self._floor.rooms[node].books.ports, limits.PORTS // 2
-        ports = (
-            self._first_port + 2 * ((job.id + 499 * len(job.attempts) + n) % pairs) for n in range(pairs)
-        )
-        return next((port, port + 1) for port in ports if taken.isdisjoint((port, port + 1)))
+        return booker.hold(job, found, overdue) if found else None
 
     def _has_a_turn_for(self, job: Job) -> bool:
         floor, on_gpus = self._floor, bool(job.size.gpus)

@@ -1,7 +1,7 @@
 """How well one member fits one node, or what it lacks there."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from hostler.placement.room import Room
 from hostler.placement.topology import closest, spread
 from hostler.proto import limits
-from hostler.proto.job import Member, Shape
+from hostler.proto.job import Member, Shape, Yields
 from hostler.proto.node import Gpu, NodeInfo
 
 # Less than this does not count against a node, so that best fit decides among those that are much alike.
@@ -25,6 +25,7 @@ class Lack(IntEnum):
     MEMORY = 5
     BACKING = 6
     PLACE = 7
+    WAY_OUT = 8
 
 
 class Miss(NamedTuple):
@@ -44,7 +45,9 @@ class Need(NamedTuple):
     """What one member of a waiting job needs. One that is suspended needs its own `place` again.
 
     One without GPUs `spares_gpus` their cores. `kind` is set if it is known how hungry for cores it is.
-    A tenant that is `pinned` is never parked.
+    A tenant that is `pinned` is never parked. One that `yields` by suspension does so only on cards that
+    allow it, and on several only if it has `vouched` for itself. One that `must_yield` goes nowhere else.
+    A `replica` may use the reserve. One that is `lean` books one core, and leaves the rest to its `helper`s.
     """
 
     role: int
@@ -54,13 +57,37 @@ class Need(NamedTuple):
     spares_gpus: bool = False
     kind: str | None = None
     pinned: bool = False
+    yields: Yields = None
+    vouched: bool = False
+    must_yield: bool = False
+    replica: bool = False
+    helper: bool = False
+    lean: bool = False
 
     def allows(self, node: NodeInfo) -> bool:
-        return node.name == self.place.node if self.place else self.storage in (None, node.storage)
+        if self.place:
+            return node.name == self.place.node
+        constraints = self.shape.constraints
+        return self.storage in (None, node.storage) and (not constraints or node.meets(constraints))
+
+    def yields_in(self, room: Room) -> Yields:
+        if self.place:
+            return self.place.yields
+        if self.yields != "suspend" or not (self.shape.gpus or self.shape.gpu_memory_mib):
+            return self.yields
+        real = [room.uses.get(gpu.uuid) for gpu in room.gpus if not gpu.emulated]
+        able = (self.vouched or self.shape.gpus == 1) and not any(use and use.no_suspend for use in real)
+        return "suspend" if able or not real else None
+
+    def sees(self, room: Room) -> Room:
+        if room.reserve_on is None or self.replica:
+            return room
+        return room.less_reserve(self.yields_in(room))
 
 
 def miss(need: Need, room: Room) -> Miss | None:
     """The first thing that the node lacks."""
+    room = need.sees(room)
     shape, info, books = need.shape, room.info, room.books
     if shape.gpus and (most := max(map(len, _free_by_model(need, room)), default=0)) < shape.gpus:
         return Miss(room, Lack.GPUS, most)
@@ -80,6 +107,8 @@ def miss(need: Need, room: Room) -> Miss | None:
         return Miss(room, Lack.BACKING, free_mib)
     if need.place is None and books.members >= limits.JOBS_PER_NODE:
         return Miss(room, Lack.PLACE, 0)
+    if need.must_yield and need.yields_in(room) is None:
+        return Miss(room, Lack.WAY_OUT, 0)
     return None
 
 
@@ -87,6 +116,7 @@ def fit(need: Need, room: Room) -> Fit:
     """For a need that does not `miss`."""
     if need.place and not need.shape.gpu_memory_mib:
         return Fit((), need.place)
+    room = need.sees(room)
     shape, info, books = need.shape, room.info, room.books
     free = room.free_gpus
     gpus: list[Gpu] = []
@@ -126,8 +156,9 @@ def fit(need: Need, room: Room) -> Fit:
         role=need.role,
         node=info.name,
         gpus=tuple([gpu.uuid for gpu in gpus]),
-        cpus=shape.cpus or _booked_share(room, share, len(free)),
+        cpus=shape.cpus or (1 if need.lean else _booked_share(room, share, len(free))),
         memory_mib=shape.memory_mib,
+        yields=need.yields_in(room),
     )
     strands = 0 if member.oversubscribes else _strands(room, free, share, member)
     first = (bool(gpus and gpus[0].emulated), member.oversubscribes, sum(map(awaited, gpus)), strands)
@@ -136,28 +167,12 @@ def fit(need: Need, room: Room) -> Fit:
     )
 
 
-def place(needs: Sequence[Need], rooms: Mapping[str, Room]) -> tuple[Member, ...] | None:
-    """A node of its own for every member, or none. A gang stays on one storage if it can."""
-    fits = {need: sorted(_fits(need, rooms.values()), key=lambda each: each.cost) for need in set(needs)}
-    storages = (rooms[each.member.node].info.storage for each in fits[needs[0]]) if len(needs) > 1 else ()
-    for storage in [*dict.fromkeys(storages), None]:
-        members: dict[str, Member] = {}
-        for need in needs:
-            free = (each.member for each in fits[need] if each.member.node not in members)
-            if not (member := next((m for m in free if storage in (None, rooms[m.node].info.storage)), None)):
-                break
-            members[member.node] = member
-        else:
-            return tuple(members.values())
-    return None
-
-
-def _fits(need: Need, rooms: Iterable[Room]) -> Iterator[Fit]:
+def fits(need: Need, rooms: Iterable[Room]) -> Iterator[Fit]:
     for room in rooms:
         if room.most_gpus >= need.shape.gpus:
             if (found := room.tried.get(need)) is None:
-                fits = need.allows(room.info) and not miss(need, room)
-                found = room.tried[need] = (fit(need, room),) if fits else ()
+                enough = need.allows(room.info) and not miss(need, room)
+                found = room.tried[need] = (fit(need, room),) if enough else ()
             yield from found
 
 
@@ -209,6 +224,7 @@ def _tenancies(need: Need, room: Room) -> list[tuple[Gpu, Member]]:
             cpus=shape.cpus or _booked_share(room, share_mib / gpu.memory_mib, len(room.free_gpus)),
             memory_mib=shape.memory_mib,
             pinned=need.pinned,
+            yields=need.yields_in(room),
         )
         cpus = 0 if coreless and shape.cpus is None else member.cpus
         found.append((gpu, replace(member, cpus=cpus, oversubscribes=over, backed=over and not gpu.emulated)))

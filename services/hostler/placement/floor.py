@@ -1,6 +1,5 @@
 """The cluster as one pass sees it: what is booked, what the pass has started, and what is held for whom."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
@@ -10,7 +9,10 @@ from hostler.ledger.books import Books
 from hostler.ledger.state import Hold, Job, MemberState, State
 from hostler.placement.cpus.allocator import Allocator
 from hostler.placement.fit import Need, miss
+from hostler.placement.gangs import place
+from hostler.placement.needs import needs_of
 from hostler.placement.pairing import Hunger
+from hostler.placement.reserve import Reserves
 from hostler.placement.room import Room
 from hostler.proto.config import Config
 from hostler.proto.job import JobState, Member
@@ -22,16 +24,6 @@ Leavers = Mapping[int, int | None]
 
 # Beyond its grace, a job that is stopping is counted on to leave for this long.
 _LEAVES_WITHIN_S = 900.0
-_LAUNCHER = re.compile(r"(?:^|[\s/;&])(?:torchrun|deepspeed|torch\.distributed\.\w+)\s")
-
-
-def is_pinned(job: Job) -> bool:
-    """Whether it is a tenant that is never to be parked. One that uses NCCL would keep the others out."""
-    if not job.queue.members[0].gpu_memory_mib:
-        return False
-    command = job.spec.roles[0].command
-    launches_ranks = _LAUNCHER.search(command if isinstance(command, str) else " ".join(command))
-    return job.spec.preempt == "never" or len(job.queue.members) > 1 or bool(launches_ranks)
 
 
 class Floor:
@@ -52,6 +44,7 @@ class Floor:
         self.state = state
         self.reports = reports
         self.reserve_mib = reserve_mib = config.broker.reserve
+        self.give_back_s = config.placement.give_back
         self._hunger = hunger = (
             Hunger(state, cpus, reports) if cpus and cpus.policy == "adaptive" and cpus.memory else None
         )
@@ -64,7 +57,8 @@ class Floor:
         self.turns: list[Job] = []
         self._bare: dict[str, Room] = {}
         self._idle: dict[str, int] = {}
-        self._held: dict[str, dict[int, Member]] = {}
+        self._held: dict[str, dict[int, list[Member]]] = {}
+        self.reserves = Reserves(state, self._bare)
         self.awaited = awaited = Counter(
             [uuid for job in state.suspended.values() for uuid in job.attempts[-1].members[0].booking.gpus]
         )
@@ -91,6 +85,8 @@ class Floor:
                     hunger,
                     report.gpus,
                     offers.oversubscribe if offers else 1.0,
+                    self.reserves.on if self.reserves.wanted else None,
+                    config.placement.borrowing,
                 )
         self.rooms = dict(self._bare)
         stopping, running = JobState.STOPPING, JobState.RUNNING
@@ -106,18 +102,7 @@ class Floor:
 
     def needs_of(self, job: Job) -> list[Need]:
         """A rule on cores gives way if the job could otherwise never run."""
-        if attempt := job.live_attempt:
-            place = attempt.members[0].lacks
-            shape = replace(job.queue.members[0], memory_mib=0)
-            shape = shape if place.gpu_memory_mib else replace(shape, cpus=place.cpus)
-            needs = [Need(place.role, shape, None, place, pinned=place.pinned)]
-        else:
-            roles = [(n, role.shape) for n, role in enumerate(job.spec.roles) for _ in range(role.count)]
-            storages = job.queue.storages or [None] * len(roles)
-            needs = [
-                Need(*role, storage, pinned=is_pinned(job))
-                for role, storage in zip(roles, storages, strict=True)
-            ]
+        needs = needs_of(job, self.give_back_s)
         if not job.size.gpus or self._static_cpus:
             ruled = tuple(map(self._ruled, needs))
             if ruled not in self._fit_ever:
@@ -140,7 +125,7 @@ class Floor:
 
     def leave(self, job: Job, image_mib: int | None) -> None:
         self._note_leaving(job, image_mib)
-        for name in (member.booking.node for member in job.attempts[-1].members):
+        for name in {member.booking.node for member in job.attempts[-1].members}:
             if name in self._bare:
                 self._own_books(name).memory_mib += image_mib or 0
                 self._refresh(name)
@@ -149,14 +134,14 @@ class Floor:
         self.release(job)
         self.holds[job] = hold
         for member in hold.members:
-            self._held.setdefault(member.node, {})[job] = member
+            self._held.setdefault(member.node, {}).setdefault(job, []).append(member)
             self._refresh(member.node)
 
     def release(self, job: int) -> None:
         if hold := self.holds.pop(job, None):
-            for member in hold.members:
-                del self._held[member.node][job]
-                self._refresh(member.node)
+            for name in {member.node for member in hold.members}:
+                del self._held[name][job]
+                self._refresh(name)
 
     def could_hold(self, member: Member) -> bool:
         room = self._bare.get(member.node)
@@ -165,9 +150,13 @@ class Floor:
     def could_ever_hold(self, needs: Sequence[Need]) -> bool:
         """Not if it takes a node that is absent, or a GPU that is faulty."""
         wanted = len(needs)
-        for room in self._bare.values():
-            empty = Room(room.info, Books(), room.gpus, None, self.reserve_mib)
-            wanted -= any(need.allows(room.info) and not miss(need, empty) for need in set(needs))
+        empties = (
+            Room(r.info, Books(), r.gpus, None, self.reserve_mib, uses=r.uses) for r in self._bare.values()
+        )
+        if needs[-1].helper:
+            return place(needs, {room.info.name: room for room in empties}) is not None
+        for empty in empties:
+            wanted -= any(need.allows(empty.info) and not miss(need, empty) for need in set(needs))
             if not wanted:
                 return True
         return False
@@ -212,33 +201,32 @@ class Floor:
     def after(self, name: str, leavers: Leavers, holders: Collection[int] = ()) -> Room:
         """The node once `leavers` have left, with nothing held for `holders`."""
         bare = self._bare[name]
+        here = self._held.get(name)
         held = (
-            {job: m for job, m in here.items() if job not in holders}
-            if (here := self._held.get(name))
-            else {}
+            [(job, m) for job, members in here.items() if job not in holders for m in members] if here else []
         )
         if not held and not leavers:
             return bare
         books = bare.books.copy()
-        present = {m.job: m for m in self.state.nodes[name].members.values() if not m.is_suspended}
-        for job in present.keys() & leavers.keys():
-            _leave(books, present.pop(job), leavers[job], self.leaving.get(job) or 0)
+        present = [member for member in self.state.nodes[name].members.values() if not member.is_suspended]
+        for member in present:
+            if member.job in leavers:
+                _leave(books, member, leavers[member.job], self.leaving.get(member.job) or 0)
         if not held:
             return bare.with_books(books)
         # What the jobs that they wait behind will give up need not be kept from others as well.
-        ahead = [
-            present[job] for job in {j for holder in held for j in self.holds[holder].behind} & present.keys()
-        ]
+        behind = {job for holder, _ in held for job in self.holds[holder].behind}
+        ahead = [member for member in present if member.job in behind and member.job not in leavers]
         ending = [member for member in ahead if self.leaving.get(member.job) is None]
-        books.cpus += max(0, sum(m.cpus for m in held.values()) - sum(m.booking.cpus for m in ahead))
+        books.cpus += max(0, sum(m.cpus for _, m in held) - sum(m.booking.cpus for m in ahead))
         books.memory_mib += max(
-            0, sum(m.memory_mib for m in held.values()) - sum(m.booking.memory_mib for m in ending)
+            0, sum(m.memory_mib for _, m in held) - sum(m.booking.memory_mib for m in ending)
         )
-        for job, member in held.items():
-            for uuid in member.gpus:
-                if member.gpu_memory_mib:
-                    books.memory_mib += books.ram_for(member) - member.memory_mib
-                    books.tenants.setdefault(uuid, {})[job] = member
+        for job, booking in held:
+            for uuid in booking.gpus:
+                if booking.gpu_memory_mib:
+                    books.memory_mib += books.ram_for(booking) - booking.memory_mib
+                    books.tenants.setdefault(uuid, {})[job] = booking
                 else:
                     books.owners.setdefault(uuid, job)
         return bare.with_books(books)

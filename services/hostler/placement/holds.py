@@ -28,10 +28,14 @@ def under_way(floor: Floor, hold: Hold, now: float) -> bool:
 
 
 def can_come_true(floor: Floor, needs: Sequence[Need], hold: Hold) -> bool:
-    """It cannot if suspended jobs have taken the RAM. They would wait for its GPUs in turn, for ever."""
-    for need, member in zip(needs, hold.members, strict=True):
-        everyone = dict.fromkeys(other.job for other in floor.state.nodes[member.node].members.values())
-        if miss(need, floor.after(member.node, everyone, floor.holds)):
+    """Not if replicas have the room, or suspended jobs the RAM: those would wait for its GPUs in turn."""
+    state = floor.state
+    for place, (need, member) in enumerate(zip(needs, hold.members, strict=True)):
+        here = (other.job for other in state.nodes[member.node].members.values())
+        room = floor.after(
+            member.node, dict.fromkeys(job for job in here if job not in state.replicas), floor.holds
+        )
+        if miss(need, room.with_members(0, hold.members[:place])):
             return False
     return True
 

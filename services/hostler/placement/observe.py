@@ -1,9 +1,22 @@
 """What in an agent's report is news to the ledger."""
 
-from hostler.ledger.state import Attempt, MemberState, State
-from hostler.proto.events import Answered, Decision, Exited, Launched, NodeJoined, Progressed
+from collections.abc import Iterator
+
+from hostler.ledger.state import Attempt, Job, MemberState, State
+from hostler.proto.events import (
+    Answered,
+    Checked,
+    Decision,
+    Exited,
+    GivenUp,
+    Idled,
+    Launched,
+    NodeJoined,
+    Progressed,
+)
 from hostler.proto.job import Progress
-from hostler.proto.messages import Report
+from hostler.proto.messages import MemberReport, Report
+from hostler.proto.units import format_duration
 
 # Live progress travels in reports. The ledger has it only this coarsely, and at each exit.
 _PROGRESS_STEP = 0.05
@@ -11,7 +24,7 @@ _PROGRESS_EVERY_S = 60.0
 _RUN_STEP_S = 5.0
 
 
-def observe(state: State, report: Report, now: float) -> list[Decision]:
+def observe(state: State, report: Report, now: float, idle_after_s: float = 60.0) -> list[Decision]:
     node = state.nodes.get(report.node.name)
     if node is None or node.info != report.node or node.silent_since is not None:
         return [NodeJoined(report.node)]
@@ -19,11 +32,17 @@ def observe(state: State, report: Report, now: float) -> list[Decision]:
     for key, member in node.members.items():
         if (seen := report.members.get(key)) is None:
             continue
-        attempt = state.jobs[member.job].attempts[-1]
+        job = state.jobs[member.job]
+        attempt = job.attempts[-1]
         if member.launched_at is None and seen.started_at is not None:
             news.append(Launched(member.job, attempt.number, member.index, seen.started_at, seen.cores))
         answer = seen.answer if seen.answer and member.awaits(seen.answer) and not attempt.stop else None
-        if (
+        if job.spec.check and not attempt.stop and not seen.exit:
+            news += _health(job, seen, now)
+        news += _idleness(attempt, member, report, idle_after_s, now)
+        if member.helper:
+            pass  # what it prints is not the job's progress
+        elif (
             seen.run_s is not None
             and len(attempt.members) == 1
             and (seen.exit or _has_run_on(member, seen.run_s))
@@ -38,6 +57,40 @@ def observe(state: State, report: Report, now: float) -> list[Decision]:
         if seen.exit:
             news.append(Exited(member.job, attempt.number, member.index, seen.exit))
     return news
+
+
+def _health(job: Job, seen: MemberReport, now: float) -> Iterator[Checked | GivenUp]:
+    """Until it has first passed, failing is only a replica's way of starting up."""
+    attempt, check = job.attempts[-1], job.spec.check
+    assert check
+    if seen.health == "":
+        if attempt.checked_at is None or attempt.fault:
+            yield Checked(job.id, attempt.number)
+    elif attempt.checked_at is None:
+        if attempt.run_s(now) > check.start_limit_s:
+            limit = f"its start_limit of {format_duration(check.start_limit_s)}"
+            why = seen.health or "its agent does not check it"
+            yield GivenUp(job.id, attempt.number, f"it was not healthy within {limit}: {why}")
+    elif seen.health and not attempt.fault:
+        yield Checked(job.id, attempt.number, seen.health)
+    elif seen.health and now - attempt.checked_at > check.health_limit_s:
+        limit = f"its health_limit of {format_duration(check.health_limit_s)}"
+        yield GivenUp(job.id, attempt.number, f"it was unhealthy for {limit}: {seen.health}")
+
+
+def _idleness(
+    attempt: Attempt, member: MemberState, report: Report, least_s: float, now: float
+) -> Iterator[Idled]:
+    """A stretch is recorded in steps that grow with it, so its last few percent may be missed."""
+    for gpu in member.gpus:
+        use = report.gpus.get(gpu.uuid)
+        if use and use.idle_s >= least_s and member.launched_at is not None and not member.make_way:
+            since = max(now - use.idle_s, member.away[-1].until if member.away else member.launched_at)
+            spans = member.idle.get(gpu.index)
+            known = max(since, spans[-1].until) if spans else since
+            ending = known > since and report.members[member.key].exit is not None
+            if ending or now - known >= max(least_s, _PROGRESS_STEP * (known - since)):
+                yield Idled(member.job, attempt.number, member.index, gpu.index, since)
 
 
 def _has_run_on(member: MemberState, run_s: float) -> bool:

@@ -7,14 +7,32 @@ from hostler.proto.messages import Order
 
 
 def order(state: State, node: Node, member: MemberState, grant: Grant | None = None) -> Order:
-    """The order without its environment, which is not in the ledger."""
+    """Its `env` still lacks the user's variables, which are not in the ledger."""
     job = state.jobs[member.job]
-    launched = member.launched_at is not None
-    launch = None if launched else _launch(state, job, node, member)
-    stop = job.attempts[-1].stop
+    attempt, launched = job.attempts[-1], member.launched_at is not None
+    # The others may need their helpers until they have saved.
+    needed = member.helper and job.cancelled_by is None and not all(each.exit for each in attempt.mains)
     return Order(
-        key=member.key, launched=launched, launch=launch, stop=stop, make_way=member.make_way, grant=grant
+        key=member.key,
+        launched=launched,
+        launch=None if launched else _launch(state, job, node, member),
+        env=None if launched else _variables(state, job, member),
+        stop=None if needed else attempt.stop,
+        make_way=member.make_way,
+        grant=grant,
     )
+
+
+def _variables(state: State, job: Job, member: MemberState) -> dict[str, str]:
+    variables, members = dict(job.variables), job.attempts[-1].members
+    if port := member.booking.own_port:
+        variables["HOSTLER_PORT"] = str(port)
+    for number, role in enumerate(job.spec.roles if job.spec.named_roles else ()):
+        alike = [each for each in members if each.booking.role == number]
+        variables[f"HOSTLER_ADDRESSES_{role.name.upper()}"] = ",".join(state.address(m) or "" for m in alike)
+        if number == member.booking.role:
+            variables |= {"HOSTLER_ROLE": role.name, "HOSTLER_ROLE_INDEX": str(member.index - alike[0].index)}
+    return variables
 
 
 def _launch(state: State, job: Job, node: Node, member: MemberState) -> Launch:
@@ -33,19 +51,23 @@ def _launch(state: State, job: Job, node: Node, member: MemberState) -> Launch:
         memory_asked=role.memory_asked,
         epochs=spec.epochs,
         progress=spec.progress,
-        time_limit_s=spec.time_limit_s,
+        time_limit_s=None if member.helper else spec.time_limit_s,
         stop=Stop(spec.signal, spec.grace_s),
         signal_asked=spec.signal_asked,
         gang=_gang(state, job, member),
         oversubscribes=booking.oversubscribes,
         pinned=booking.pinned,
+        home=job.home,
+        pipeline=job.pipeline,
+        port=booking.own_port,
+        check=spec.check,
     )
 
 
 def _gang(state: State, job: Job, member: MemberState) -> Gang | None:
-    members = job.attempts[-1].members
+    members = job.attempts[-1].mains
     first = members[0]
-    if not first.booking.ports:
+    if member.helper or not first.booking.ports:
         return None
     return Gang(
         rank=member.index,

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from hostler.ledger.forecast import forecast, newest_progress
@@ -11,6 +11,7 @@ from hostler.ledger.state import Account, Job, MemberState
 from hostler.ledger.ways import Way, way_of
 from hostler.placement.fit import Need
 from hostler.placement.floor import Floor
+from hostler.placement.teams import Teams
 from hostler.placement.victims import Candidate, Claim, Suspects, claim, within_reach
 from hostler.proto import limits
 from hostler.proto.events import Preempted
@@ -37,8 +38,9 @@ class _Scene(NamedTuple):
 class Preemptor:
     """Good for one pass."""
 
-    def __init__(self, floor: Floor, ranking: Ranking, min_run_s: float, now: float) -> None:
+    def __init__(self, floor: Floor, ranking: Ranking, teams: Teams, min_run_s: float, now: float) -> None:
         self._floor = floor
+        self._teams = teams
         self._ranking = ranking
         self._min_run_s = min_run_s
         self._now = now
@@ -49,13 +51,7 @@ class Preemptor:
     def now(self, job: Job, needs: Sequence[Need], overdue: bool) -> Claim | None:
         """Room from jobs that can all make way at once. An overdue job may take it whatever the ranks."""
 
-        def ready(victim: Job) -> Candidate | None:
-            if self._now < victim.attempts[-1].since + self._min_run_s:
-                return None  # which its way would say too, but more slowly
-            way = self.way(victim)
-            if isinstance(way, str) or self._now < way.not_before or not (way.pays or overdue):
-                return None
-            return self._candidate(victim, way)
+        ready = partial(self._ready, overdue=overdue)
 
         def among(may_take: Callable[[Job, Job], bool]) -> Claim | None:
             return self._claim(
@@ -83,6 +79,27 @@ class Preemptor:
             found = found if min(surplus.values(), default=0) > -1e-9 else None
         return found
 
+    def within_cap(self, job: Job, needs: Sequence[Need], overdue: bool) -> Claim | None:
+        """Room for a job whose user is at their cap, once enough of that user's others have made way."""
+        jobs, over, doomed = self._floor.state.jobs, self._teams.over_cap(job), []
+        for each in (jobs[each] for each in self._floor.leaving if jobs[each].spec.user == job.spec.user):
+            over -= self._teams.weight(each)
+            doomed.append(Candidate(each.id, self._floor.leaving[each.id], 0.0, 0.0))
+        own = [
+            each
+            for each in self._running_by_user.get(job.spec.user, ())
+            if each.id not in self._floor.leaving
+        ]
+        for victim in own:
+            may_take = self._may_ask if overdue else self.outranks
+            if over > 1e-9 and may_take(job, victim) and (candidate := self._ready(victim, overdue)):
+                over -= self._teams.weight(victim)
+                doomed.append(candidate)
+        if over > 1e-9:
+            return None
+        nobody = Suspects({}, lambda _: (0.0, 0.0), lambda _: None)
+        return claim(self._floor, job.id, needs, list(self._floor.rooms), nobody, doomed)
+
     def soon(self, job: Job, needs: Sequence[Need]) -> Claim | None:
         """Room from jobs that have only their minimum run to finish, for a job that can have none `now`.
 
@@ -107,7 +124,8 @@ class Preemptor:
                 wait_s = 0.0
             return Candidate(other.id, None, wait_s, 0.0)
 
-        return self._claim(job, needs, self._scene(needs, self._running(needs)), blocker, priced=False)
+        others = [other for other in self._running(needs) if not self._teams.protects(other, job)]
+        return self._claim(job, needs, self._scene(needs, others), blocker, priced=False)
 
     def yields_soon(self, job: Job, victim: Job) -> Way | None:
         way = self.way(victim) if victim.state == JobState.RUNNING and self.outranks(job, victim) else ""
@@ -160,7 +178,7 @@ class Preemptor:
             self._ways[job.id] = way if isinstance(way, str) else self._no_place_for(job, way) or way
         return self._ways[job.id]
 
-    def orders(self, job: Job, found: Claim, overdue: bool) -> Iterator[Preempted]:
+    def orders(self, job: Job, found: Claim, overdue: bool = False, why: str = "") -> Iterator[Preempted]:
         """Tells the claim's jobs to make way, unless they are leaving already.
 
         One that has refused before goes first, so that the others do not leave in vain.
@@ -175,7 +193,7 @@ class Preemptor:
                 victim.id,
                 len(victim.attempts),
                 job.id,
-                self._why(job, victim, overdue),
+                why or self._why(job, victim, overdue),
                 way.order if isinstance(way.order, MakeWay) else None,
                 way.order if isinstance(way.order, Stop) else None,
             )
@@ -189,6 +207,23 @@ class Preemptor:
             if why := way if isinstance(way, str) else way.hindrance(self._now):
                 return f"job {other.id} ranks behind it but does not make way: {why}"
         return None
+
+    @cached_property
+    def _running_by_user(self) -> dict[str, list[Job]]:
+        """Those with GPUs, the last in rank first."""
+        by_user = defaultdict(list)
+        for job in self._ranked(reversed(self._ranking.running)):
+            if job.size.gpus:
+                by_user[job.spec.user].append(job)
+        return by_user
+
+    def _ready(self, victim: Job, overdue: bool) -> Candidate | None:
+        if self._now < victim.attempts[-1].since + self._min_run_s:
+            return None  # which its way would say too, but more slowly
+        way = self.way(victim)
+        if isinstance(way, str) or self._now < way.not_before or not (way.pays or overdue):
+            return None
+        return self._candidate(victim, way)
 
     @cached_property
     def _busy(self) -> set[Account]:
@@ -213,7 +248,7 @@ class Preemptor:
     ) -> Claim | None:
         if not scene.nodes:
             return None
-        jobs, least = self._floor.state.jobs, self._price if priced else lambda _: (0.0, 0.0)
+        jobs, least = self._floor.state.jobs, self.price if priced else lambda _: (0.0, 0.0)
         suspects = Suspects(scene.members, least, lambda victim: judge(jobs[victim]))
         return claim(self._floor, job.id, needs, scene.nodes, suspects)
 
@@ -236,7 +271,8 @@ class Preemptor:
 
     def _outranked_by(self, job: Job, needs: Sequence[Need]) -> list[Job]:
         ranking = self._ranking
-        if needs[0].place or ranking.over_share or not job.size.gpus or job.id not in ranking.waiting:
+        plain = job.size.gpus and job.id in ranking.waiting and not self._floor.state.guarantees
+        if needs[0].place or ranking.over_share or not plain:
             return [other for other in self._running(needs) if self.outranks(job, other)]
         rank = ranking.waiting[job.id]
         return self._ranked([other for other, value in ranking.running.items() if rank < value])
@@ -259,20 +295,26 @@ class Preemptor:
         return rank is not None and (rank < self._worst or bool(self._ranking.over_share))
 
     def _may_ask(self, job: Job, victim: Job) -> bool:
-        """No GPU is left idle for the sake of a job that uses none."""
+        """No GPU is left idle for a job that uses none, and a guarantee holds against any rank."""
+        if self._teams.active and self._teams.protects(victim, job):
+            return False
         return bool(job.size.gpus) or not victim.size.gpus
 
     def _candidate(self, victim: Job, way: Way) -> Candidate:
-        return Candidate(victim.id, way.image_mib, *self._price(victim.id, way.cost_s))
+        return Candidate(victim.id, way.image_mib, *self.price(victim.id, way.cost_s))
 
-    def _price(self, victim: int, cost_s: float = 0.0) -> tuple[float, float]:
+    def price(self, victim: int, cost_s: float = 0.0) -> tuple[float, float]:
         """Whether it is spared, and the service that the switch wastes against the rank that it puts off.
 
         Before that come the jobs that are suspended under it, for they cannot go elsewhere and would all wait
         longer. Where a rank is only a place in line, the last in line are spared least, however many.
         """
         ranking, state, awaited = self._ranking, self._floor.state, self._floor.awaited
-        job, spared, rank = state.jobs[victim], victim not in ranking.over_share, ranking.running[victim]
+        job, spared, rank = (
+            state.jobs[victim],
+            victim not in ranking.over_share,
+            ranking.running.get(victim, 0.0),
+        )
         if ranking.ordinal:
             return spared + 1 / (2 + rank + victim / (1 + state.last_job)), 0.0
         price = job.weight * (1 + cost_s + self._min_run_s) / (1 + rank)

@@ -1,20 +1,25 @@
 """Why a job is waiting, as a sentence with numbers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hostler.ledger.capacity import never_fits, too_few_nodes
 from hostler.ledger.state import Hold, Job
 from hostler.placement.fit import Lack, Miss, Need, miss
 from hostler.placement.floor import Floor
+from hostler.placement.gangs import place
 from hostler.placement.preempt import Preemptor
 from hostler.proto import limits
 from hostler.proto.job import Shape
 from hostler.proto.text import count, listed
-from hostler.proto.units import format_size
+from hostler.proto.units import format_duration, format_size
 
 
-def explain(floor: Floor, preemptor: Preemptor, job: Job) -> str:
-    state, needs = floor.state, floor.needs_of(job)
+def explain(floor: Floor, preemptor: Preemptor, job: Job, needs: Sequence[Need] = ()) -> str:
+    state, needs = floor.state, needs or floor.needs_of(job)
+    mains = [need for need in needs if not need.helper]
+    if len(mains) < len(needs) and place(mains, floor.rooms):
+        return _helpers(floor, job, needs)
+    needs = mains
     if not state.nodes:
         return "waiting for a node: 0 have joined the cluster"
     shape, infos = needs[0].shape, [node.info for node in state.nodes.values()]
@@ -40,9 +45,17 @@ def explain(floor: Floor, preemptor: Preemptor, job: Job) -> str:
             *parts,
         ]
         parts[1] = f"the others lack {parts[1]}"
-    if job.queue.storages and len(able) < len(infos) and not needs[0].place:
+    if shape.constraints and not needs[0].place:
+        parts.append(f"it asks for {','.join(map(str, shape.constraints))}")
+    if (
+        job.queue.storages
+        and any(need.storage != info.storage for need in needs for info in infos)
+        and not needs[0].place
+    ):
         where = listed("node", sorted(able)) if able else "a node that is gone"
         parts.append(f"its checkpoints keep it to {where}")
+    if reserved := _reserved(floor, needs, able):
+        parts.append(reserved)
     if holders := sorted({holder for each in misses for holder in floor.held_on(each.room.info.name)}):
         parts.append(f"room is held for {listed('job', holders)}")
     elif hindrance := preemptor.hindrance(job, (each.room.info.name for each in misses)):
@@ -51,10 +64,42 @@ def explain(floor: Floor, preemptor: Preemptor, job: Job) -> str:
 
 
 def held(floor: Floor, hold: Hold) -> str:
-    where = listed("node", [member.node for member in hold.members])
+    where = listed("node", [*dict.fromkeys(member.node for member in hold.members)])
     ahead = floor.in_the_way(hold)
     what = f"{listed('job', ahead)} to leave" if ahead else "the last jobs to leave"
     return f"waiting for {what} the room on {where} that is held for it"
+
+
+def _helpers(floor: Floor, job: Job, needs: Sequence[Need]) -> str:
+    roles = [role for role in job.spec.roles if role.helper]
+    asks = (
+        f"{role.count} of {role.name}, with {count(role.shape.least_cpus, 'core')} "
+        f"and {format_size(role.shape.memory_mib)}"
+        for role in roles
+    )
+    if not floor.could_ever_hold(needs):
+        return (
+            f"waiting for more nodes: its roles do not fit together on the {len(floor.rooms)} that are ready"
+        )
+    reserved = _reserved(floor, needs, floor.rooms)
+    return f"waiting for room for all its roles: {'; '.join(asks)} each" + f"; {reserved}" * bool(reserved)
+
+
+def _reserved(floor: Floor, needs: Sequence[Need], nodes: Iterable[str]) -> str | None:
+    """If that is what keeps a member off a node."""
+    for room in (floor.rooms[name] for name in nodes if name in floor.rooms):
+        for need in (need for need in set(needs) if need.allows(room.info)):
+            if miss(need, room) and not miss(need._replace(replica=True), room):
+                reserve = floor.reserves.on(room.info.name)
+                kept = (
+                    f"room is kept for the peak of {listed('service', reserve.services if reserve else ())}"
+                )
+                if not room.lends_reserve:
+                    return f"{kept}, and placement.borrowing is off"
+                within = format_duration(floor.give_back_s)
+                how = "by requeue, as it is RAM" if need.yields_in(room) else "by suspend or requeue"
+                return f"{kept}, and lent only to jobs that give it back within {within}, {how}"
+    return None
 
 
 def _own_place(floor: Floor, need: Need) -> str:
@@ -114,5 +159,9 @@ def _describe(shape: Shape, miss: Miss) -> str:
         case Lack.BACKING:
             free = f"{format_size(miss.free)} of {format_size(info.memory_mib)} free"
             return f"the RAM to park the tenants of a full GPU in: {info.name} has {free}"
+        case Lack.WAY_OUT:
+            return (
+                f"GPUs that need not be borrowed: {info.name} could not suspend it; preempt: requeue would do"
+            )
         case Lack.PLACE:
             return f"a job to end: {info.name} runs its limit of {limits.JOBS_PER_NODE:,}"

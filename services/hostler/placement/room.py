@@ -1,10 +1,10 @@
 """What a node has free during one pass, and the most that any has."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,11 +12,20 @@ from hostler.ledger.books import Books
 from hostler.ledger.state import Appetite
 from hostler.placement.pairing import Hunger
 from hostler.proto import limits
-from hostler.proto.job import Shape
+from hostler.proto.job import Member, Shape, Yields
 from hostler.proto.messages import GpuUse
 from hostler.proto.node import Gpu, NodeInfo
 
 _NO_APPETITE = Appetite()
+
+
+class Reserve(NamedTuple):
+    """What the replicas that some `services` may yet need would take of one node."""
+
+    services: tuple[int, ...]
+    cpus: int
+    memory_mib: int
+    gpus: frozenset[str]
 
 
 @dataclass(slots=True)
@@ -26,6 +35,7 @@ class Room:
     `awaited` counts the suspended jobs that need each GPU back. Others take the least awaited.
     Cards whose `uses` say that they can swap tenants are lent up to `oversubscribe` times over.
     `hunger` is None while the CPU allocator knows of no kind of job.
+    `reserve_on` gives each node's reserve, if any service has fewer replicas than at its peak.
     A room is replaced when its books change, so what was `tried` in it holds for all the jobs of a sweep.
     """
 
@@ -39,6 +49,8 @@ class Room:
     hunger: Hunger | None = None
     uses: Mapping[str, GpuUse] = field(default_factory=dict)
     oversubscribe: float = 1.0
+    reserve_on: Callable[[str], Reserve | None] | None = None
+    lends_reserve: bool = True
     tried: dict[object, tuple[Any, ...]] = field(default_factory=dict)
     _most_gpus: int | None = None
 
@@ -71,7 +83,38 @@ class Room:
             self.hunger,
             self.uses,
             self.oversubscribe,
+            self.reserve_on,
+            self.lends_reserve,
         )
+
+    def with_members(self, job: int, members: Iterable[Member]) -> "Room":
+        """With those of them that are on this node booked."""
+        if not (here := [member for member in members if member.node == self.info.name]):
+            return self
+        books = self.books.copy()
+        for member in here:
+            books.add(job, member)
+        return self.with_books(books)
+
+    def less_reserve(self, yields: Yields) -> "Room":
+        """Without the part of the reserve that such a job would not give back, and that no other would."""
+        yields = yields if self.lends_reserve else None
+        reserve = self.reserve_on(self.info.name) if self.reserve_on and yields != "requeue" else None
+        if reserve is None:
+            return self
+        if yields not in self.tried:
+            books = self.books.copy()
+            books.memory_mib += max(0, reserve.memory_mib - books.loose_mib * self.lends_reserve)
+            if yields is None:
+                kept_cpus = max(0, reserve.cpus - books.loose_cpus * self.lends_reserve)
+                books.cpus += kept_cpus
+                books.gpuless_cpus += 0 if reserve.gpus else kept_cpus
+                books.owners = dict.fromkeys(reserve.gpus, reserve.services[0]) | books.owners
+            room = self.with_books(books)
+            room.reserve_on, room.hunger = None, None if reserve.gpus else room.hunger
+            self.tried[yields] = (room,)
+        found: Room = self.tried[yields][0]
+        return found
 
     @property
     def kept_cpus(self) -> int:

@@ -19,10 +19,11 @@ from hostler.placement.cpus.explain import explain
 from hostler.placement.leadership import Leadership
 from hostler.placement.observe import observe
 from hostler.placement.orders import order
+from hostler.placement.zones import evacuations
 from hostler.proto import limits, subjects
 from hostler.proto.codec import batches, encode
 from hostler.proto.cpus import ExplainCpus
-from hostler.proto.events import Decision, Exited, NodeFellSilent
+from hostler.proto.events import Decision, Evacuated, Exited, NodeFellSilent
 from hostler.proto.messages import HEARTBEAT_S, Offers, Orders, Ranking, Report, Waits
 from hostler.proto.views import MemberCpu
 from hostler.runtime.pacing import Advice, Bell
@@ -35,6 +36,7 @@ _RESPONSIVE_S = 3 * HEARTBEAT_S
 # Advice is worth a short wait: after a start, and when a job has just come back to the queue.
 _FIRST_ADVICE_S = 3.0
 _NEW_RANKING_S = 0.5
+_MOST_EVACUATIONS = 500
 
 
 async def serve(process: Process) -> None:
@@ -65,6 +67,7 @@ class Placement:
         self._unanswered: set[str] = set()
         self._ordered_seq = 0
         self._listening_since = 0.0
+        self._evacuate_at = 0.0
         self._requeued = (0, 0.0)
         self._planned_on: object = None
         self._waits = Waits({})
@@ -108,17 +111,26 @@ class Placement:
 
     async def _record_news(self) -> None:
         news: list[Decision] = [NodeFellSilent(name) for name in self._newly_silent()]
+        news += self._evacuations()
         size = 0
         while self._unread and size < limits.MESSAGE_BYTES // 4:
             name = self._unread.pop()
             if report := self._reports.get(name, _RESPONSIVE_S):
                 self._unanswered.add(name)
-                found = observe(self._state, report, time.time())
+                found = observe(self._state, report, time.time(), self._config.placement.idle_after)
                 await self._keep_last_lines(report, found)
                 news += found
                 size += len(encode(found))
         if news:
             await self._commit(news)
+
+    def _evacuations(self) -> list[Evacuated]:
+        """Not until every node that lives has had the time to be heard."""
+        now = time.monotonic()
+        if now < max(self._evacuate_at, self._listening_since + self._config.placement.node_silence):
+            return []
+        self._evacuate_at = now + HEARTBEAT_S
+        return evacuations(self._state, self._config, time.time())[:_MOST_EVACUATIONS]
 
     def _newly_silent(self) -> list[str]:
         """A node's silence counts only from when we could have heard it."""
@@ -192,9 +204,10 @@ class Placement:
         size = 0
         for entry, env_ref in wanted:
             if entry.launch and size > limits.MESSAGE_BYTES // 2:
-                entry = replace(entry, launch=None)
+                entry = replace(entry, launch=None, env=None)
             elif entry.launch:
-                entry = replace(entry, env=await self._environments.get(env_ref) if env_ref else {})
+                asked = await self._environments.get(env_ref) if env_ref else {}
+                entry = replace(entry, env=None if asked is None else asked | (entry.env or {}))
                 size += len(encode(entry))
             members.append(entry)
         return Orders(ledger=state.ledger, seq=seq, agent_id=agent_id, members=tuple(members))

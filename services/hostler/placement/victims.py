@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hostler.ledger.state import MemberState
 from hostler.placement.fit import Need, fit, miss
 from hostler.placement.floor import Floor
+from hostler.placement.room import Room
 from hostler.proto.job import Member
 
 
@@ -58,46 +59,53 @@ def within_reach(
                 gpus += len(member.gpus)
             if gpus >= fewest:
                 names.append(name)
-    return names if len(names) >= len(needs) else []
+    return names if len(names) >= len([need for need in needs if not need.helper]) else []
 
 
 def claim(
-    floor: Floor, job: int, needs: Sequence[Need], nodes: Sequence[str], suspects: Suspects
+    floor: Floor,
+    job: int,
+    needs: Sequence[Need],
+    nodes: Sequence[str],
+    suspects: Suspects,
+    doomed: Sequence[Candidate] = (),
 ) -> Claim | None:
-    """Jobs that are leaving anyway cost nothing. The members of a gang choose one after another.
+    """Jobs that are leaving anyway cost nothing, nor do the `doomed`. A gang's members choose in turn.
 
     A node is searched only while it might still be the cheapest.
     """
-    members: dict[str, Member] = {}
-    taken: dict[int, Candidate] = {}
+    members: list[Member] = []
+    taken = {each.job: each for each in doomed}
     searches: dict[str, dict[Need, _Search]] = {}
     for place, need in enumerate(needs):
         options = []
-        storages = {floor.rooms[other].info.storage for other in members}
+        used = {member.node for member in members}
+        homes = {(floor.rooms[other].info.storage, floor.rooms[other].info.zone) for other in used}
         for name in nodes:
             info = floor.rooms[name].info
-            if name not in members and need.allows(info):
+            if (need.helper or name not in used) and need.allows(info):
                 here = searches.setdefault(name, {})
                 if (search := here.get(need)) is None:
-                    search = here[need] = _Search(floor, job, need, name, taken, suspects)
+                    search = here[need] = _Search(floor, job, need, name, taken, suspects, members)
                 if search.cost is not None:
-                    options.append((bool(storages - {info.storage}), search.cost, name, search))
+                    elsewhere = not need.helper and bool(homes - {(info.storage, info.zone)})
+                    options.append((elsewhere, search.cost, name, search))
         heapq.heapify(options)
-        alike = needs[place:].count(need)
+        alike = 1 if need.helper else needs[place:].count(need)
         while len(options) >= alike and options[0][-1].chosen is None:
             elsewhere, _, name, search = heapq.heappop(options)
             if (cost := search.run()) is not None:
                 heapq.heappush(options, (elsewhere, cost, name, search))
         if not options or (chosen := options[0][-1].chosen) is None:
             return None
-        name = options[0][2]
-        members[name] = fit(need, floor.after(name, {c.job: c.image_mib for c in chosen}, [job])).member
+        members.append(fit(need, options[0][-1].room_after(chosen)).member)
+        del searches[options[0][2]]
         for each in chosen:
             if each.job not in taken:
                 taken[each.job] = each
                 for member in floor.state.jobs[each.job].attempts[-1].members:
                     searches.pop(member.booking.node, None)  # a gang leaves its other nodes too
-    return Claim(tuple(members.values()), tuple(sorted(taken)))
+    return Claim(tuple(members), tuple(sorted(taken)))
 
 
 def _cost(chosen: Sequence[Candidate]) -> Cost:
@@ -111,8 +119,16 @@ class _Search:
     """
 
     def __init__(
-        self, floor: Floor, job: int, need: Need, node: str, taken: dict[int, Candidate], suspects: Suspects
+        self,
+        floor: Floor,
+        job: int,
+        need: Need,
+        node: str,
+        taken: dict[int, Candidate],
+        suspects: Suspects,
+        own: Sequence[Member],
     ) -> None:
+        self._own = [member for member in own if member.node == node] if need.helper else []
         self._floor = floor
         self._job = job
         self._need = need
@@ -126,13 +142,11 @@ class _Search:
                     taken.get(member.job) or Candidate(member.job, floor.leaving[member.job], 0.0, 0.0)
                 )
                 self._lacking -= len(member.gpus)
-        self._suspects = sorted(
-            [
-                (suspects.least(m.job), m.job, len(m.gpus))
-                for m in suspects.members.get(node, ())
-                if m.job not in taken
-            ]
-        )
+        gpus: dict[int, int] = {}
+        for member in suspects.members.get(node, ()):
+            if member.job not in taken:
+                gpus[member.job] = gpus.get(member.job, 0) + len(member.gpus)
+        self._suspects = sorted([(suspects.least(each), each, number) for each, number in gpus.items()])
         self.chosen: list[Candidate] | None = None
         self.cost = self._least()
 
@@ -143,6 +157,10 @@ class _Search:
         self.cost = None if dear is None else _cost(dear)
         self.chosen = None if dear is None else self._pruned(self._free, dear) + dear
         return self.cost
+
+    def room_after(self, leavers: Sequence[Candidate]) -> Room:
+        room = self._floor.after(self._node, {c.job: c.image_mib for c in leavers}, [self._job])
+        return room.with_members(self._job, self._own) if self._own else room
 
     def _least(self) -> Cost | None:
         if self._lacking <= 0:
@@ -197,8 +215,7 @@ class _Search:
         return chosen
 
     def _fits(self, leavers: list[Candidate]) -> bool:
-        room = self._floor.after(self._node, {c.job: c.image_mib for c in leavers}, [self._job])
-        return not miss(self._need, room) and self._has_ram_for(leavers)
+        return not miss(self._need, self.room_after(leavers)) and self._has_ram_for(leavers)
 
     def _has_ram_for(self, leavers: list[Candidate]) -> bool:
         """The RAM for GPU memory is booked first, while all the jobs are still there."""

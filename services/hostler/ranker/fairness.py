@@ -51,7 +51,7 @@ def due(state: State, job: Job, max_wait_s: float, now: float) -> tuple[float, f
     New jobs of one queue start in order, so none of them is starved while that queue moves.
     """
     if not job.attempts:
-        return max(job.submitted_at, state.advanced.get(job.queue, 0.0)) + max_wait_s, max_wait_s
+        return max(job.ready_at, state.advanced.get(job.queue, 0.0)) + max_wait_s, max_wait_s
     patience_s = min(max(max_wait_s, job.run_s(now)), MOST_PATIENCE * max_wait_s)
     return job.waiting_since + patience_s, patience_s
 
@@ -74,9 +74,8 @@ def _may_be_overdue(state: State, now: float) -> Iterable[Job]:
     """The first new job of each queue, those with room held, and others if it is time for a turn."""
     heads = [next(iter(jobs.values())) for jobs in state.waiting.values()]
     yield from (job for job in heads if not job.attempts)
-    yield from (
-        job for each, hold in state.holds.items() if not (job := state.jobs[each]).attempts or hold.overdue
-    )
+    holders = ((state.jobs[each], hold) for each, hold in state.holds.items() if each not in state.replicas)
+    yield from (job for job, hold in holders if not job.attempts or hold.overdue)
     spaced = [_next_turn_at(state, on_gpus) <= now for on_gpus in (False, True)]
     if any(spaced[job.size.gpus > 0] for job in heads):
         yield from [job for job in state.returned.values() if spaced[job.size.gpus > 0]]

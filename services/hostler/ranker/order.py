@@ -53,7 +53,7 @@ def order(state: State, config: RankerConfig, ranks: Ranks, now: float, head: in
         contenders = jobs.keys() if queue.storages else _contenders(state, jobs, head)
         waiting += contenders if len(contenders) <= head else ranks.first(contenders, head)
     waiting = ranks.in_order(waiting)
-    running = ranks.in_order(state.placed.keys() - state.suspended.keys())
+    running = ranks.in_order(state.placed.keys() - state.suspended.keys() - state.replicas.keys())
     over: set[int] = set()
     overdue: dict[int, float] = {}
     if config.fairness and not strict:

@@ -34,7 +34,7 @@ class JobView(NamedTuple):
 def view(state: State, job: Job, progress: Progress | None, min_run_s: float, now: float) -> JobView:
     run_s, ahead = job.run_s(now), forecast(job, progress, now)
     running = job.id in state.placed and job.id not in state.suspended
-    waited_s = max(0.0, now - job.submitted_at - run_s)
+    waited_s = max(0.0, now - job.ready_at - run_s)
     needed = () if ahead else history.like(state, job)[0]
     return JobView(job.id, running, job.weight, run_s, waited_s, job.service(now), ahead, needed, min_run_s)
 

@@ -10,7 +10,8 @@ from hostler.ledger.books import Books
 from hostler.loadgen.simulator.ledger import Ledger
 from hostler.loadgen.sizing import Mode, Request, Sizer, nodes_of
 from hostler.loadgen.traces.model import Machine, Trace, TraceJob, describe_left_out
-from hostler.placement.fit import Need, place
+from hostler.placement.fit import Need
+from hostler.placement.gangs import place
 from hostler.placement.room import Room
 from hostler.proto.config import Config
 from hostler.proto.job import JobSpec

@@ -1,0 +1,139 @@
+"""Builds what the ledger keeps of one submission."""
+
+import re
+from itertools import pairwise
+from typing import Any, cast
+
+from msgspec.structs import replace
+
+from hostler.admission import fields, groups, order, quotas
+from hostler.admission.roles import roles_of
+from hostler.ledger.state import State
+from hostler.proto import limits
+from hostler.proto.config import Config
+from hostler.proto.job import JobSpec
+from hostler.proto.problems import RefusedError
+from hostler.proto.request import JobRequest, Policies, StepRequest
+from hostler.proto.text import quoted
+
+_LAUNCHERS = re.compile(r"python[0-9.]*|bash|sh|torchrun|accelerate|deepspeed|uv|env")
+_SHELL_WORDS = {"for", "while", "until", "if", "case", "cd", "source", "set", "export", "exec", "trap"}
+_PLAIN = re.compile(r"\w[\w.+-]*")
+_STEP_NAME = re.compile(r"\w[\w.-]{0,62}")
+_OF_A_PIPELINE = {*Policies.__annotations__, "constraints", "after"}
+_OF_A_STEP = [name for name in StepRequest.__annotations__ if name not in _OF_A_PIPELINE]
+
+
+class Builder:
+    """Good for one submission. In the spec, each `env_ref` is a position in `envs`."""
+
+    def __init__(self, state: State, config: Config, user: str, request: JobRequest) -> None:
+        self.envs: list[dict[str, str]] = []
+        self._state = state
+        self._config = config
+        self._request = request
+        self._user = fields.label("user", request["user"]) if "user" in request else user
+        self._team = fields.label("team", request["team"]) if "team" in request else None
+
+    def spec(self) -> JobSpec:
+        request = self._request
+        name = fields.label("name", request["name"]) if "name" in request else None
+        spec = self._pipeline(name or "pipeline") if "steps" in request else self._job(name, request)
+        after = order.awaited(self._state, request["after"]) if request.get("after", []) != [] else ()
+        return replace(spec, after=after, schedule=groups.schedule(request))
+
+    def _pipeline(self, name: str) -> JobSpec:
+        request = self._request
+        fields.refuse_any(request, _OF_A_STEP, "in a pipeline, it belongs in a step")
+        if not 1 <= len(request["steps"]) <= limits.STEPS:
+            raise RefusedError(f"steps: a pipeline has 1 to {limits.STEPS}", "steps")
+        # First, so that a wrong default is not laid at a step's door.
+        spec = self._common(name, request)
+        fields.env(request.get("env", {}))
+        fields.constraints(request.get("constraints", []))
+        groups.time_zone(request)
+        steps, after = {}, {}
+        for step, document in request["steps"].items():
+            if not _STEP_NAME.fullmatch(step):
+                raise RefusedError(
+                    f"steps: {quoted(step)} is not a name of up to 63 letters, digits and _ . -", "steps"
+                )
+            with fields.within("steps", step, document):
+                own = fields.checked(document, StepRequest)
+                steps[step] = self._job(f"{name[:64]}/{step}", self._with_defaults(own))
+                after[step] = fields.listed(own.get("after", []))
+        names = order.in_order(after)
+        ordered = (replace(steps[each], after=tuple(sorted(map(names.index, after[each])))) for each in names)
+        return replace(spec, steps=tuple(ordered))
+
+    def _with_defaults(self, own: StepRequest) -> StepRequest:
+        request = self._request
+        passed_over = ("preempt", "retries", "time_limit") if groups.is_service(own) else ()
+        defaults = {
+            k: v for k, v in request.items() if k in Policies.__annotations__ and k not in passed_over
+        }
+        merged: dict[str, Any] = {
+            "env": request.get("env", {}) | own.get("env", {}),
+            "constraints": fields.listed(request.get("constraints", []))
+            + fields.listed(own.get("constraints", [])),
+        }
+        return cast(StepRequest, defaults | dict(own) | merged)
+
+    def _job(self, name: str | None, request: StepRequest) -> JobSpec:
+        service, check = groups.service(request)
+        spec = self._common(name or "", request)
+        roles = roles_of(self._state, self._config, request)
+        if spec.preempt == "suspend" and sum(role.count for role in roles) > 1:
+            raise RefusedError(
+                "preempt: a gang would time out while it was suspended; use requeue", "preempt"
+            )
+        pattern, epochs = request.get("progress"), request.get("epochs")
+        spec = replace(
+            spec,
+            name=name or default_name(roles[0].command),
+            roles=roles,
+            named_roles="roles" in request,
+            env_ref=self._keep(fields.env(request.get("env", {}))),
+            epochs=epochs,
+            progress=pattern and fields.pattern(pattern, epochs),
+            preempt="never" if service else spec.preempt,
+            array=fields.parsed("array", groups.array, request["array"]) if "array" in request else None,
+            service=service,
+            check=check,
+        )
+        quotas.check_job(self._state, spec)
+        return spec
+
+    def _common(self, name: str, request: StepRequest) -> JobSpec:
+        default_grace_s = float(self._config.admission.default_grace)
+        return JobSpec(
+            name=name,
+            user=self._user,
+            team=self._team,
+            roles=(),
+            workdir=fields.workdir(request["workdir"]) if "workdir" in request else None,
+            preempt=request.get("preempt", "auto"),
+            signal=fields.signal_name(request.get("signal", "SIGTERM")),
+            signal_asked="signal" in request,
+            grace_s=fields.grace(request["grace"]) if "grace" in request else default_grace_s,
+            time_limit_s=fields.time_limit(request["time_limit"]) if "time_limit" in request else None,
+            retries=request.get("retries", 0),
+        )
+
+    def _keep(self, env: dict[str, str]) -> str | None:
+        if env and env not in self.envs:
+            self.envs.append(env)
+        return str(self.envs.index(env)) if env else None
+
+
+def default_name(command: str | tuple[str, ...]) -> str:
+    """The script rather than its interpreter: `python -u src/train.py` is "train.py"."""
+    given = re.split(r"[\s;&|]+", command.strip()) if isinstance(command, str) else command
+    words = [word.rsplit("/", 1)[-1] for word in given]
+    name = words[0]
+    if isinstance(command, str) and (name in _SHELL_WORDS or not _PLAIN.fullmatch(name)):
+        name = "shell"
+    if name == "shell" or _LAUNCHERS.fullmatch(name):
+        named = (word for before, word in pairwise(words) if before == "-m" or word.endswith((".py", ".sh")))
+        name = next((word for word in named if _PLAIN.fullmatch(word)), name)
+    return "".join(filter(str.isprintable, name)).strip()[: limits.NAME_CHARS] or "job"

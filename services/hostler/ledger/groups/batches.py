@@ -1,0 +1,101 @@
+"""Arrays and pipelines: the groups that end when their work is done."""
+
+from msgspec.structs import replace
+
+from hostler.ledger.entries import Array, Entry, Group, Line, Pipeline, Schedule
+from hostler.ledger.groups.make import make
+from hostler.ledger.moves import finish
+from hostler.ledger.state import Job, State
+from hostler.proto import limits
+from hostler.proto.job import JobState
+from hostler.proto.problems import Refusal
+from hostler.proto.text import count, listed
+
+
+def tend_array(state: State, array: Array) -> None:
+    assert array.spec.array
+    at_once, task_spec = array.spec.array.at_once or limits.ARRAY_TASKS, None
+    while array.todo and len(array.live) < at_once and array.counts[JobState.PENDING] < limits.WAITING_TASKS:
+        index, rest = array.todo[-1][0], array.todo.pop()[1:]
+        array.todo += [rest] if rest else []
+        task_spec = task_spec or replace(array.spec, array=None, after=())
+        how = f"index {index} of {array.title}"
+        task = make(state, task_spec, how, array, variables={"HOSTLER_ARRAY_INDEX": str(index)})
+        assert isinstance(task, Job)
+        task.index, task.home = index, array.homes.get(index, task.id)
+    if array.live:
+        return
+    tasks = count(len(array.parts), "task")
+    if array.culprit is None:
+        finish(state, array, JobState.SUCCEEDED, f"{tasks} succeeded", state.now)
+        return
+    culprit = state.jobs[array.culprit]
+    alike = [task.index for each in array.parts if (task := state.jobs[each]).state == culprit.state]
+    which = listed("index", alike).replace("indexs", "indexes")
+    _end_for(
+        state, array, culprit, f"{len(alike):,} of {tasks} {_ended(culprit)} ({which}); job {culprit.id}"
+    )
+
+
+def tend_pipeline(state: State, pipeline: Pipeline) -> None:
+    if not pipeline.steps:
+        _make_steps(state, pipeline)
+    left = [step for each in pipeline.steps if not (step := state.entries[each]).is_done]
+    if not left:
+        serving = f"; {listed('service', list(pipeline.live))} will run until cancelled" * bool(pipeline.live)
+        finish(
+            state,
+            pipeline,
+            JobState.SUCCEEDED,
+            f"{count(len(pipeline.steps), 'step')} done{serving}",
+            state.now,
+        )
+    elif all(step.state.finished for step in left):
+        culprit = state.entries[pipeline.culprit or left[0].id]
+        _end_for(state, pipeline, culprit, f"{culprit.title} {_ended(culprit)}")
+
+
+def why_no_rerun(state: State, entry: Entry, now: float) -> Refusal | None:
+    parent = state.parent_of(entry)
+    if parent and not isinstance(parent, Schedule):
+        detail = f"{entry.title} is a part of {parent.title}" + "; rerun that" * (parent.kind != "service")
+    elif not isinstance(entry, Array | Pipeline):
+        detail = f"only an array or a pipeline can be rerun; submit {entry.title} again"
+    elif entry.finished_at is None or entry.is_done:
+        detail = f"{entry.title} {'has succeeded' if entry.is_done else 'has not ended'}"
+    elif not entry.rerun_as and entry.spec.env_refs and now > entry.finished_at + limits.RERUN_WITHIN_S:
+        days = limits.RERUN_WITHIN_S // 86400
+        detail = f"{entry.title} ended over {days} days ago, so its variables are erased; submit it again"
+    else:
+        return None
+    return Refusal(detail, "id", 409)
+
+
+def rerun(state: State, group: Group, by: str) -> int:
+    """It does not await what the first run did: that may be just what failed."""
+    how = f"{by} asked to rerun what {group.title} left undone"
+    again = make(state, group.spec, how, state.parent_of(group), (), group.variables, group)
+    group.rerun_as = again.id
+    group.story.append(Line(state.now, "rerun", f"{by} had it rerun as {again.kind} {again.id}"))
+    return again.id
+
+
+def _make_steps(state: State, pipeline: Pipeline) -> None:
+    before = state.entries.get(pipeline.earlier or 0)
+    had = before.steps if isinstance(before, Pipeline) else []
+    for position, spec in enumerate(pipeline.spec.steps):
+        step = state.entries[had[position]] if had else None
+        if step and step.is_done:
+            pipeline.story.append(Line(state.now, "kept", f"{step.title} is done, and is not run again"))
+        else:
+            after = [pipeline.steps[each] for each in spec.after]
+            step = make(state, spec, f"a step of {pipeline.title}", pipeline, after, earlier=step)
+        pipeline.steps.append(step.id)
+
+
+def _ended(entry: Entry) -> str:
+    return "failed" if entry.state == JobState.FAILED else "did not finish"
+
+
+def _end_for(state: State, group: Group, culprit: Entry, what: str) -> None:
+    finish(state, group, culprit.state, f"{what}: {culprit.ending}", state.now)

@@ -1,0 +1,110 @@
+"""How a service keeps its number of replicas, and hands over to that of a later run."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from hostler.ledger.entries import Line, Schedule, Service
+from hostler.ledger.groups.cancel import retire
+from hostler.ledger.groups.make import make
+from hostler.ledger.moves import become, finish, stir
+from hostler.ledger.state import Job, State
+from hostler.proto.events import Scaled
+from hostler.proto.job import JobState
+from hostler.proto.text import count
+
+
+def scale(state: State, service: Service, event: Scaled) -> None:
+    if event.by is None:
+        if event.replicas == service.level:
+            return
+        service.level = event.replicas
+    service.wanted = event.replicas
+    by = event.by or "its daily schedule"
+    service.story.append(Line(state.now, "scaled", f"to {count(event.replicas, 'replica')}, by {by}"))
+    stir(state, service)
+
+
+def tend_service(state: State, service: Service) -> None:
+    replicas = [state.jobs[each] for each in service.live]
+    service.healthy = sum(map(state.is_healthy, replicas))
+    successor = state.services.get(service.successor or 0)
+    successor = successor if successor and successor.is_done else None
+    service.verdict = service.verdict or _verdict(state, service, successor)
+    if not service.up and not service.verdict and (service.healthy or _wants_none(service)):
+        _come_up(state, service)
+    if service.verdict:
+        for replica in (each for each in replicas if each.cancelled_by is None):
+            retire(state, replica, f"{service.title} as it ends")
+        if not service.live:
+            finish(state, service, *service.verdict, state.now)
+    else:
+        _keep(state, service, replicas, max(0, service.wanted - (successor.healthy if successor else 0)))
+
+
+def stir_predecessors(state: State, service: Service) -> None:
+    for other in state.services.values() if service.pipeline else ():
+        if other.successor == service.id:
+            stir(state, other)
+
+
+def _verdict(state: State, service: Service, successor: Service | None) -> tuple[JobState, str] | None:
+    if successor and successor.healthy >= successor.wanted:
+        return JobState.SUCCEEDED, f"{successor.title} of a later run has taken over"
+    if not service.up and service.counts[JobState.FAILED] and service.culprit:
+        culprit = state.jobs[service.culprit]
+        return JobState.FAILED, f"no replica became healthy; job {culprit.id}: {culprit.ending}"
+    return None
+
+
+def _wants_none(service: Service) -> bool:
+    assert service.spec.service
+    return not service.wanted and (service.level is not None or not service.spec.service.daily)
+
+
+def _come_up(state: State, service: Service) -> None:
+    service.up = True
+    service.story.append(
+        Line(state.now, "up", "a replica is healthy" if service.healthy else "it wants no replica")
+    )
+    if service.state == JobState.PENDING:
+        become(state, service, JobState.RUNNING)
+    stir(state, state.parent_of(service))
+    if lineage := _lineage(state, service):
+        for other in state.services.values():
+            if other is not service and _lineage(state, other) == lineage:
+                older, newer = (other, service) if other.id < service.id else (service, other)
+                if newer.up:
+                    older.successor = max(older.successor or 0, newer.id)
+
+
+def _lineage(state: State, service: Service) -> tuple[int, str] | None:
+    pipeline = state.parent_of(service)
+    schedule = pipeline and state.parent_of(pipeline)
+    return (schedule.id, service.spec.name) if isinstance(schedule, Schedule) else None
+
+
+def _keep(state: State, service: Service, replicas: list[Job], wanted: int) -> None:
+    """One on a silent node does not count, so another is made. If it comes back, there is one too many."""
+    counted = [
+        each
+        for each in replicas
+        if each.cancelled_by is None
+        and not ((live := each.live_attempt) and state.is_silent(live.members[0]))
+    ]
+    for _ in range(wanted - len(counted)):
+        spec = replace(service.spec, kind="service", service=None, after=())
+        make(state, spec, f"a replica of {service.title}", service)
+    if len(counted) > wanted:
+        zones = {each.id: _zone(state, each) for each in counted}
+        crowds = Counter(zones.values())
+        ripeness = {each.id: (each.live_attempt is None, not state.is_healthy(each)) for each in counted}
+        while len(zones) > wanted:
+            surplus = max(zones, key=lambda each: (ripeness[each], crowds[zones[each]], each))
+            crowds[zones.pop(surplus)] -= 1
+            retire(state, state.jobs[surplus], f"{service.title} as it scales down")
+
+
+def _zone(state: State, replica: Job) -> str | None:
+    info = state.nodes[live.members[0].booking.node].info if (live := replica.live_attempt) else None
+    return (info.zone or info.name) if info else None

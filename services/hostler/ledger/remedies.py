@@ -1,0 +1,43 @@
+"""How a replica's health is noted, and how work is taken from where it gets nowhere. Part of `apply`."""
+
+from hostler.ledger import attempts
+from hostler.ledger.entries import Line
+from hostler.ledger.moves import dequeue, enqueue, stir
+from hostler.ledger.state import State
+from hostler.proto import events as e
+from hostler.proto.job import Exit, JobState, Stop
+
+
+def checked(state: State, event: e.Checked) -> None:
+    if (attempt := state.live_attempt(event.job, event.attempt)) and not attempt.stop:
+        job = state.jobs[event.job]
+        attempt.checked_at, attempt.fault = state.now, event.fault
+        job.story.append(
+            Line(state.now, "unhealthy" if event.fault else "healthy", event.fault or "it answers")
+        )
+        stir(state, state.parent_of(job))
+
+
+def give_up(state: State, event: e.GivenUp) -> None:
+    if (attempt := state.live_attempt(event.job, event.attempt)) and not attempt.stop:
+        job = state.jobs[event.job]
+        attempt.given_up = event.why
+        attempts.stop(state, job, Stop(job.spec.signal, job.spec.grace_s))
+        job.story.append(Line(state.now, "stopping", event.why))
+
+
+def evacuate(state: State, event: e.Evacuated) -> None:
+    job = state.jobs.get(event.job)
+    if job is None or len(job.attempts) != event.attempt or job.spec.preempt != "requeue":
+        return
+    if attempt := job.live_attempt:
+        if lost := [member for member in attempt.members if state.is_silent(member)]:
+            attempt.evacuated = event
+            attempts.stop(state, job, Stop(job.spec.signal, job.spec.grace_s))
+        for member in lost:
+            attempts.end(state, member, Exit("lost", None, f"lost: zone {event.zone} is silent", state.now))
+    elif job.state == JobState.PENDING and job.queue.storages and event.afresh:
+        dequeue(state, job)
+        job.queue = job.queue._replace(storages=())
+        enqueue(state, job)
+        job.story.append(Line(state.now, "requeued", attempts.describe_evacuation(event)))
