@@ -6,10 +6,13 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Stand-in GPUs, unless the machine has real ones. More flags: make up UP_FLAGS="--port 9000"
 EMULATE = $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo --emulate-gpus 4)
 
-.PHONY: up install torch lint format test test-system bench bench-traces bench-cpus bench-sharing
+.PHONY: up demo install torch lint format test test-system bench bench-traces bench-cpus bench-sharing bench-fleet
 
 up: install
 	@exec $(BIN)/hostler up $(EMULATE) $(UP_FLAGS)
+
+demo: install
+	@exec $(BIN)/hostler loadgen demo
 
 install: $(VENV)/.installed
 
@@ -47,6 +50,9 @@ bench-cpus: install
 
 bench-sharing: install
 	$(BIN)/python benchmarks/sharing.py $(BENCH_FLAGS)
+
+bench-fleet: install
+	$(BIN)/python benchmarks/fleet.py $(BENCH_FLAGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Hostler needs Python 3.11 or newer: make PYTHON=python3.12")'

@@ -34,7 +34,11 @@ TraceFile = Annotated[
     ),
 ]
 Workload = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Generated jobs, in place of a trace: facebook or lab.")
+    str | None,
+    typer.Option(metavar="NAME|FILE", help="Generated jobs, in place of a trace: facebook, lab or a file."),
+]
+Scale = Annotated[
+    float | None, typer.Option(metavar="FACTOR", help="So many times a fleet's servers, models and users.")
 ]
 Duration = Annotated[
     str | None,
@@ -67,6 +71,13 @@ def seconds(flag: str, text: str, may_be_zero: bool = False) -> float:
 def check_positive(flag: str, value: float | None) -> None:
     if value is not None and not (math.isfinite(value) and value > 0):
         raise UserError(f"{flag} must be more than 0, not {value:g}")
+
+
+def check_scale(scale: float | None, is_a_fleet: bool) -> None:
+    if scale is not None and not is_a_fleet:
+        raise UserError("--scale is for a workload that has servers, such as facebook")
+    if scale is not None and not 0.001 <= scale <= 100:
+        raise UserError(f"--scale is a factor from 0.001 to 100, not {scale:g}")
 
 
 def habits(reporting: float, early_stop: float, misleading: float = 0.0, noise: float = 0.1) -> "Habits":

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hostler.cli import cluster, doctor, gpus, groups, history, jobs, loadgen, simulate, submit, teams
+from hostler.cli import cluster, demo, doctor, gpus, groups, history, jobs, loadgen, simulate, submit, teams
 from hostler.cli.terminal import say
 from hostler.client import HostlerError
 from hostler.proto.problems import UserError
@@ -62,6 +62,8 @@ app.command()(cluster.agent)
 app.command()(cluster.service)
 _loadgen.command()(loadgen.run)
 _loadgen.command(cls=simulate.Command)(simulate.simulate)
+_loadgen.command()(demo.demo)
+_loadgen.command()(loadgen.workload)
 app.add_typer(_loadgen, name="loadgen")
 
 

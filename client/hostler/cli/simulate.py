@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 import typer
 from typer.core import TyperCommand
 
@@ -17,6 +18,7 @@ from hostler.proto.problems import UserError
 from hostler.proto.text import quoted, suggest
 
 _USUAL_LOADS = "0.5,0.6,0.7,0.85,1"
+_POLICIES = "fifo,tiresias,elas,elas-plus"
 _MOST_LOADS = 20
 _MOST_COMPRESSED = 10**9
 
@@ -42,8 +44,12 @@ def simulate(
         typer.Option(metavar="NODESxGPUS", help="Such as 8x8, or a file. The default is sized to the trace."),
     ] = None,
     policy: Annotated[
-        str, typer.Option(metavar="NAMES", help="The last is compared with the others. There is also oracle.")
-    ] = "fifo,tiresias,elas,elas-plus",
+        str | None,
+        typer.Option(
+            metavar="NAMES",
+            help=f"The last is compared with the others. There is also oracle.  [default: {_POLICIES}]",
+        ),
+    ] = None,
     load: Annotated[
         str | None,
         typer.Option(
@@ -56,6 +62,7 @@ def simulate(
     where: options.Where = None,
     date_order: options.DateOrder = None,
     duration: options.Duration = None,
+    scale: options.Scale = None,
     jobs: options.Jobs = None,
     compress: Annotated[
         float, typer.Option(metavar="FACTOR", help="Shrink the jobs' times, as `hostler loadgen run` does.")
@@ -94,8 +101,12 @@ def simulate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Play a history of jobs through Hostler's own scheduler, in virtual time. It needs no cluster."""
-    from hostler.cli import study_tables
+    from hostler.cli import fleet_tables, study_tables
     from hostler.loadgen import curves, workloads
+    from hostler.loadgen.fleet import arrivals
+    from hostler.loadgen.fleet import study as fleet_study
+    from hostler.loadgen.fleet import trace as fleet_trace
+    from hostler.loadgen.fleet.model import Fleet
     from hostler.loadgen.simulator import results, study
     from hostler.loadgen.simulator.agents import Costs
     from hostler.loadgen.simulator.cpus import CpuLoad
@@ -116,22 +127,41 @@ def simulate(
     setup.check()
     if not 1 <= compress <= _MOST_COMPRESSED:
         raise UserError(f"--compress is a factor from 1 to {_MOST_COMPRESSED:,}, not {compress:g}")
-    policies, loads = _policies(policy, NAMES), _loads(load)
+    policies, loads = _policies(_POLICIES if policy is None else policy, NAMES), _loads(load)
     if report:
         _check_report(report, [trace, cpu_curves, Path(cluster) if cluster else None])
     machines = read_cluster(cluster) if cluster is not None else None
     history = options.read(trace, workload, where, date_order, duration, jobs)
-    if history is None:
-        if workload is None:
-            raise UserError("give a trace, or try generated jobs: hostler loadgen simulate --workload lab")
-        mix = workloads.load(workload)
-        span_s = options.seconds("--duration", duration or mix.duration)
+    mix = workloads.load(workload) if workload is not None else None
+    options.check_scale(scale, isinstance(mix, Fleet))
+    span_s = options.seconds("--duration", duration) if duration else mix.duration if mix else 0.0
+    whole = {}
+    if isinstance(mix, Fleet):
+        mix = mix.scaled(scale or 1)
+        for_traces = (cluster, policy, load, report, jobs, cpu_curves, preempt_gangs)
+        if for_traces.count(None) == len(for_traces) and (compress, habits, preempt) == (
+            1,
+            Setup().habits,
+            "requeue",
+        ):
+            with _progress_bar() as on_progress:
+                whole = {"fleet": fleet_study.study(mix, span_s, setup, on_progress)}
+            if not as_json:
+                terminal.show(*fleet_tables.parts(str(workload), whole["fleet"]))
+                return
+        machines = machines or fleet_trace.machines(mix)
+        history = fleet_trace.as_trace(str(workload), mix, arrivals.runs(mix, seed, span_s, jobs), jobs)
+    elif mix:
         machines = machines or read_cluster(mix.cluster)
-        history = workloads.as_trace(workload, workloads.generate(mix.services, seed, span_s, jobs), machines)
+        history = workloads.as_trace(
+            str(workload), workloads.generate(mix.services, seed, span_s, jobs), machines
+        )
+    if history is None:
+        raise UserError("give a trace, or try generated jobs: hostler loadgen simulate --workload lab")
     with _progress_bar() as on_progress:
         done = study.study(history.compressed(compress), machines, policies, setup, loads, on_progress)
     if as_json:
-        print_json(results.figures(done))
+        print_json(msgspec.structs.asdict(results.figures(done)) | whole)
     else:
         terminal.show(*study_tables.parts(results.figures(done)))
     if report:

@@ -66,7 +66,7 @@ def usage(
     if not found.users:
         say("No job has run in that time." if since else "No job has run yet.")
         return
-    parts = [_table("USER", found.users), "", _table("TEAM", found.teams)]
+    parts = [table("USER", found.users), "", table("TEAM", found.teams)]
     if found.idle:
         rows = [
             (e.job, e.name, e.user, e.state, e.node, ",".join(map(str, e.gpus)), _hours(e.idle_gpu_hours))
@@ -77,7 +77,7 @@ def usage(
     terminal.show(*parts)
 
 
-def _table(heading: str, uses: Sequence[Use]) -> "RenderableType":
+def table(heading: str, uses: Sequence[Use]) -> "RenderableType":
     rows = [
         (
             use.name or "(none)",

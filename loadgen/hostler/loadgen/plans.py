@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hostler.client import Node
 from hostler.loadgen import scripts
-from hostler.loadgen.scripts import EPOCHS, Habits
+from hostler.loadgen.scripts import EPOCHS, Habits, Script
 from hostler.loadgen.simulator.agents import Costs
 from hostler.loadgen.simulator.door import NOBODY, Door
 from hostler.loadgen.sizing import Mode, Request, size_class
@@ -17,7 +17,8 @@ from hostler.proto.config import Config
 from hostler.proto.problems import UserError
 
 _TRAINER = 'exec "$HOSTLER_PYTHON" -m hostler.loadgen.trainer'
-_MEMORY = "128MiB"
+MEMORY_MIB = 128
+_MEMORY = f"{MEMORY_MIB}MiB"
 # Progress lines that are closer together than this show no rate.
 _SOONEST_LINE_S = 0.25
 
@@ -32,7 +33,7 @@ class Planned(NamedTuple):
 
 def for_workload(arrivals: Sequence[Arrival], nodes: Sequence[Node], compress: float) -> list[Planned]:
     """Its jobs know nothing of Hostler. One that is larger than the cluster takes all of it."""
-    machines = _machines(nodes)
+    machines = machines_of(nodes)
     sizer = Door(machines, Config(), ("never", "never")).sizer
     planned = []
     for number, (arrival, job) in enumerate(
@@ -54,23 +55,21 @@ def for_trace(
     trace: Trace, nodes: Sequence[Node], compress: float, modes: tuple[Mode, Mode], habits: Habits, seed: int
 ) -> tuple[list[Planned], dict[str, int]]:
     """The jobs behave as they do in the simulator, given one seed. Those left out are counted."""
-    machines = _machines(nodes)
+    machines = machines_of(nodes)
     door = Door(machines, Config(), modes, even=True)
     trace = door.sift(trace.compressed(compress))
     if len(trace.jobs) > MOST_JOBS:
         raise UserError(f"{trace.name} is over the limit of {MOST_JOBS:,} jobs in one run; see --jobs")
-    first_line_s = max(_SOONEST_LINE_S, Costs().first_line_s / compress)
     written = scripts.write([job.run_s for job in trace.jobs], habits, seed)
     planned = []
     for number, (job, script) in enumerate(zip(trace.jobs, written, strict=True), 1):
         # These jobs must not count against a real user's share, or pass for what that user's jobs need.
         user = f"trace-{job.user or NOBODY}"[: limits.NAME_CHARS]
         (request,) = door.sizer.requests(job._replace(user=user), even=True)
-        times = " ".join(f"{seconds:.4f}" for seconds in (first_line_s, *script.ends_s))
         mode = modes[request["nodes"] > 1]
         request |= {
             "name": f"trace-{number}",
-            "command": f"{_TRAINER} {script.run_s:.4f} {EPOCHS} {mode} {times}",
+            "command": scripted(script, EPOCHS, mode, compress),
             "memory": _MEMORY,
             "preempt": mode,
         }
@@ -79,7 +78,14 @@ def for_trace(
     return planned, dict(trace.left_out)
 
 
-def _machines(nodes: Sequence[Node]) -> list[Machine]:
+def scripted(script: Script, epochs: int, mode: str, compress: float) -> str:
+    """The command of a job that follows a script, whose times are compressed already."""
+    first_line_s = max(_SOONEST_LINE_S, Costs().first_line_s / compress)
+    times = " ".join(f"{seconds:.4f}" for seconds in (first_line_s, *script.ends_s))
+    return f"{_TRAINER} {script.run_s:.4f} {epochs} {mode} {times}"
+
+
+def machines_of(nodes: Sequence[Node]) -> list[Machine]:
     """The ready nodes, each with its most common GPUs. The jobs need next to no RAM."""
     machines = []
     for node in (node for node in nodes if node.state == "ready"):

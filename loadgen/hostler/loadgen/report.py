@@ -18,6 +18,15 @@ class ServiceReport(Struct, frozen=True, kw_only=True):
     completion_s: Spread | None
 
 
+class Served(Struct, frozen=True, kw_only=True):
+    """It needed from `fewest` to `most` replicas, and had them in this share of the `looks` at it."""
+
+    fewest: int
+    most: int
+    looks: int
+    with_capacity: float
+
+
 class Report(ServiceReport, frozen=True, kw_only=True):
     workload: str
     gpus: str
@@ -28,10 +37,15 @@ class Report(ServiceReport, frozen=True, kw_only=True):
     problems: dict[str, int]
     left_out: dict[str, int]
     services: dict[str, ServiceReport]
+    inference: dict[str, Served] = {}
 
 
 def summarise(
-    workload: str, played: Sequence[Played], nodes: Sequence[Node], left_out: dict[str, int]
+    workload: str,
+    played: Sequence[Played],
+    nodes: Sequence[Node],
+    left_out: dict[str, int],
+    inference: dict[str, Served],
 ) -> Report:
     whole = _service(played)
     jobs = [each.job for each in played if each.job]
@@ -62,6 +76,7 @@ def summarise(
         submit_latency_s=spread([each.latency_s for each in played if each.latency_s is not None]),
         problems=dict(problems.most_common(10)),
         left_out=left_out,
+        inference=inference,
         services={
             name: _service([each for each in played if each.service == name])
             for name in sorted({each.service for each in played})

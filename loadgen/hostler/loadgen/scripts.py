@@ -46,14 +46,14 @@ class Script(NamedTuple):
         return sorted((line_s for line_s in lines_s if line_s < self.run_s), reverse=True)
 
 
-def write(runs_s: Sequence[float], habits: Habits, seed: int) -> list[Script]:
+def write(runs_s: Sequence[float], habits: Habits, seed: int, epochs: int = EPOCHS) -> list[Script]:
     """Every job draws the same numbers whatever the habits, so that changing one changes nothing else."""
     rng = random.Random(f"{seed} scripts")
     scripts = []
     for run_s in runs_s:
         reports, stops, misleads = rng.random(), rng.random(), rng.random()
         reached, other_s = rng.uniform(_EARLIEST_STOP, 1), rng.choice(runs_s)
-        lengths = [rng.lognormvariate(0, habits.noise) for _ in range(EPOCHS)]
+        lengths = [rng.lognormvariate(0, habits.noise) for _ in range(epochs)]
         declared_s = other_s if misleads < habits.misleading else run_s
         scale = declared_s / (reached if stops < habits.early_stop else 1) / sum(lengths)
         ends_s = tuple(scale * end for end in itertools.accumulate(lengths))

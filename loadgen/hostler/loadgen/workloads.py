@@ -1,20 +1,24 @@
-"""Turns a description of recurring work into a seeded sequence of arrivals."""
+"""Reads a workload. One of single jobs, sized as shares of a node, is also turned into arrivals here."""
 
 import heapq
 import itertools
 import random
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
+from msgspec import Meta
 
+from hostler.loadgen.fleet.model import Fleet, Name
 from hostler.loadgen.sizing import cores_of
 from hostler.loadgen.traces.model import Machine, Trace, TraceJob
+from hostler.proto import limits
+from hostler.proto.config import Mib, Seconds
 from hostler.proto.documents import read_yaml
-from hostler.proto.problems import UserError
+from hostler.proto.problems import RefusedError, UserError
 from hostler.proto.text import quoted, suggest
-from hostler.proto.units import parse_duration
+from hostler.proto.units import parse_duration, parse_size
 
 MOST_JOBS = 100_000
 _NAMES = ("facebook", "lab")
@@ -26,22 +30,22 @@ class Service(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     With `users`, that many people submit at random moments. Without, the service keeps to its schedule.
     """
 
-    every: str
-    runs_for: str
-    epochs: int
-    gpus: float = 0.0
-    gpu_memory: float = 0.0
-    cpus: float = 0.0
-    spread: float = 0.25
-    users: int = 0
+    every: Seconds
+    runs_for: Seconds
+    epochs: Annotated[int, Meta(ge=1, le=1000)]
+    gpus: Annotated[float, Meta(ge=0, le=limits.GANG_NODES)] = 0.0
+    gpu_memory: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    cpus: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    spread: Annotated[float, Meta(ge=0, le=3)] = 0.25
+    users: Annotated[int, Meta(ge=0, le=10_000)] = 0
 
 
 class Workload(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The simulator plays it for `duration` on `cluster`, unless it is given others."""
 
     cluster: str
-    duration: str
-    services: dict[str, Service]
+    duration: Seconds
+    services: Annotated[dict[Name, Service], Meta(min_length=1)]
 
 
 class Arrival(NamedTuple):
@@ -61,11 +65,36 @@ class Arrival(NamedTuple):
         return job._replace(cpus=max(1, round(service.cpus * cores_of(machine))))
 
 
-def load(name: str) -> Workload:
-    if name not in _NAMES:
-        raise UserError(f"there is no workload {quoted(name)}; {suggest(name, _NAMES)}")
-    document = read_yaml(files("hostler.loadgen").joinpath(f"{name}.yaml").read_bytes())
-    return msgspec.convert(document, Workload, strict=False)
+def text_of(name: str) -> bytes:
+    """Of a workload that comes with Hostler, or else of the file."""
+    if name in _NAMES:
+        return files("hostler.loadgen").joinpath(f"{name}.yaml").read_bytes()
+    try:
+        with open(name, "rb") as file:
+            return file.read(limits.BODY_BYTES + 1)
+    except (FileNotFoundError, ValueError):
+        raise UserError(f"there is no workload or file {quoted(name)}; {suggest(name, _NAMES)}") from None
+    except OSError as error:
+        raise UserError(f"cannot read {name}: {error.strerror}") from None
+
+
+def load(name: str) -> Workload | Fleet:
+    try:
+        document = read_yaml(text_of(name))
+        if isinstance(document, dict) and ("cluster" in document or "services" in document):
+            return msgspec.convert(document, Workload, strict=False, dec_hook=_with_unit)
+        fleet = msgspec.convert(document, Fleet, strict=False, dec_hook=_with_unit)
+        fleet.check()
+    except (RefusedError, ValueError) as error:
+        raise UserError(f"{name}: {str(error).replace('`$.', '`')}") from None
+    return fleet
+
+
+def _with_unit(kind: type, value: object) -> object:
+    parsed = parse_size(value) if kind is Mib else parse_duration(value)
+    if not parsed:
+        raise ValueError("it must be more than 0")
+    return kind(parsed)
 
 
 def as_trace(name: str, arrivals: Sequence[Arrival], machines: Sequence[Machine]) -> Trace:
@@ -83,7 +112,7 @@ def generate(
     A service that retrains less often than that still arrives once, so a short run has the whole mix.
     """
     if jobs is not None:
-        span_s = jobs / sum(1 / parse_duration(service.every) for service in services.values())
+        span_s = jobs / sum(1 / service.every for service in services.values())
     streams = [
         _arrivals(name, service, random.Random(f"{seed} {name}"), span_s)
         for name, service in services.items()
@@ -101,7 +130,7 @@ def generate(
 
 
 def _arrivals(name: str, service: Service, rng: random.Random, span_s: float) -> Iterator[Arrival]:
-    every_s, mean_run_s = parse_duration(service.every), parse_duration(service.runs_for)
+    every_s, mean_run_s = service.every, service.runs_for
     at_s = rng.uniform(0, min(every_s, span_s / 2))
     while True:
         run_s = mean_run_s * rng.lognormvariate(-(service.spread**2) / 2, service.spread)

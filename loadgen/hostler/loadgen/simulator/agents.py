@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from hostler.agent.progress.pace import Pace
 from hostler.agent.progress.position import Position
 from hostler.ledger.state import Job, MemberState, State
-from hostler.loadgen.scripts import EPOCHS, Script
+from hostler.loadgen.scripts import Script
 from hostler.proto import events as e
 from hostler.proto.cpus import CpuControl
 from hostler.proto.job import Answer, Cause, Exit, Progress
@@ -26,19 +26,21 @@ _NEVER = math.inf
 class Costs(NamedTuple):
     """Seconds in which a job holds its room and does no work: at each start, and for each preemption.
 
-    A job's rate is known after it has worked for `first_line_s`.
+    A job's rate is known after it has worked for `first_line_s`. One that is requeued leaves after `save_s`.
     """
 
     start_s: float = 0.0
     restart_s: float = 30.0
     first_line_s: float = 30.0
+    save_s: float = 0.0
 
 
 @dataclass(slots=True)
 class _Run:
     """One attempt. At `began_at` it had done `work_s`, and had run for `clock_s`.
 
-    A second's work takes a second at a `speed` of 1. `began_at` is never while it is suspended.
+    A second's work takes a second at a `speed` of 1. That is what its cores allow, times its `share`
+    of a busy card. `began_at` is never while it is suspended.
     `version` counts its plans, so that a dropped one is known.
     """
 
@@ -55,6 +57,9 @@ class _Run:
     idle_left_s: float = 0.0
     version: int = 0
     speed: float = 1.0
+    by_cores: float = 1.0
+    share: float = 1.0
+    health: str | None = None
 
     def work_at(self, now: float) -> float:
         return self.work_s + self.speed * max(0.0, now - self.began_at)
@@ -82,6 +87,7 @@ class Agents:
         self._state = state
         self._costs = costs
         self._scripts: dict[int, Script] = {}
+        self._replica_start_s: dict[int, float] = {}
         self._saved_s: dict[int, float] = {}
         self._runs: dict[int, _Run] = {}
         self._steps: list[tuple[float, int, int, _Run, _Step]] = []
@@ -101,11 +107,27 @@ class Agents:
 
     def set_speed(self, job: int, speed: float, now: float) -> None:
         """Of a job that is at work."""
+        self._runs[job].by_cores = speed
+        self.set_share(job, self._runs[job].share, now)
+
+    def set_share(self, job: int, share: float, now: float) -> None:
+        """Of a job that is at work."""
         run = self._runs[job]
-        if speed != run.speed:
+        run.share = share
+        if (speed := run.by_cores * share) != run.speed:
             self._take_stock(run, now)
             run.speed, run.began_at, run.version = speed, now, run.version + 1
             self._plan_work(run)
+
+    def speed_by_cores(self, job: int) -> float:
+        return self._runs[job].by_cores
+
+    def expect_replicas(self, service: int, start_s: float) -> None:
+        self._replica_start_s[service] = start_s
+
+    def stop(self, job: int, now: float) -> None:
+        """Of a replica, which leaves at once."""
+        self._end(self._runs[job], "stopped", now)
 
     def left_s(self, job: int, now: float) -> float:
         """The truth, which is for the oracle alone."""
@@ -151,11 +173,19 @@ class Agents:
             run.began_at, run.version = _NEVER, run.version + 1
             if decision.stop:
                 self._saved_s[decision.job] = run.work_s
-                self._end(run, "preempted", now)
+                if self._costs.save_s:
+                    self._plan(self._steps, run, now + self._costs.save_s, self._saved)
+                else:
+                    self._saved(run, now)
             else:
                 self._plan(self._steps, run, now + self._costs.restart_s / 2, self._suspended)
 
     def _start(self, job: Job, now: float) -> None:
+        if job.is_replica:
+            run = self._runs[job.id] = _Run(job, Script(_NEVER), job.attempts[-1].members, now, now, 0.0, 0.0)
+            self._plan(self._steps, run, now + self._replica_start_s[job.parent or 0], self._answers)
+            self._report(run)
+            return
         script, work_s = self._scripts[job.id], self._saved_s.pop(job.id, 0.0)
         idle_s = self._costs.start_s + (self._costs.restart_s if len(job.attempts) > 1 else 0.0)
         run = self._runs[job.id] = _Run(
@@ -183,10 +213,17 @@ class Agents:
 
     def _print(self, run: _Run, now: float) -> None:
         work_s = run.lines_s.pop()
-        position = Position.after("epochs", run.script.epochs_done(work_s), EPOCHS)
+        position = Position.after("epochs", run.script.epochs_done(work_s), len(run.script.ends_s))
         run.pace.see(position, run.clock_s + work_s / run.speed - run.work_s / run.speed)
         self._plan_line(run)
         self._report(run, news=False)
+
+    def _answers(self, run: _Run, _: float) -> None:
+        run.health = ""
+        self._report(run)
+
+    def _saved(self, run: _Run, now: float) -> None:
+        self._end(run, "preempted", now)
 
     def _suspended(self, run: _Run, now: float) -> None:
         self._answer(run, "suspended", now)
@@ -217,7 +254,9 @@ class Agents:
         """Only the first member prints."""
         progress: Progress | None = run.pace.progress
         for member in run.members if news else run.members[:1]:
-            seen = MemberReport(started_at=run.started_at, progress=progress, answer=run.answer, exit=exit)
+            seen = MemberReport(
+                started_at=run.started_at, progress=progress, answer=run.answer, exit=exit, health=run.health
+            )
             self.reports[member.booking.node].members[member.key] = seen
             progress = None
             if news:

@@ -56,19 +56,25 @@ class Cpus:
             heapq.heappop(self._due)
         return self._due[0][0] if self._due else math.inf
 
-    def advance(self, changed: Iterable[str], now: float) -> None:
+    def advance(self, changed: Iterable[str], now: float) -> Iterable[str]:
+        """Returns the nodes that it looked at."""
         names = dict.fromkeys(changed)
         while self.next_at() <= now:
             names[name := heapq.heappop(self._due)[1]] = None
             del self._due_at[name]
         jobs = {member.job: None for name in names for member in self._step(name, now)}
         for job in jobs:
-            members = self._state.jobs[job].attempts[-1].members
+            members = self._state.jobs[job].attempts[-1].mains
             speed = min([self._speeds.get(member.key, math.inf) for member in members])
             for member in members:
                 if len(members) > 1 and member.booking.node in names:
                     self._hosts[member.booking.node].hold_to(member.key, speed)
             self._agents.set_speed(job, speed, now)
+        return names
+
+    def cores_used(self, member: MemberState) -> float:
+        rates = self._hosts[member.booking.node].rates.get(member.key)
+        return rates.used if rates else 0.0
 
     def _step(self, name: str, now: float) -> list[MemberState]:
         """Returns the members that are working."""
@@ -79,7 +85,9 @@ class Cpus:
             report.cpu_uses.clear()
             report.cpu_uses.update(host.uses(now))
         grants = self.allocator.grants(node, report, now)
-        members = [m for m in node.members.values() if m.job in self._models and not m.is_suspended]
+        members = [
+            m for m in node.members.values() if m.job in self._models and m.gpus and not m.is_suspended
+        ]
         from_s = {member.key: self._agents.works_from(member.job) for member in members}
         models = {m.key: self._model(m) if from_s[m.key] <= now else STARTING for m in members}
         was = host.rates

@@ -35,10 +35,14 @@ _LIVELOCK = 200
 
 
 class Arrival(NamedTuple):
+    """At a speed of 1, its GPUs are `busy` for this part of the time. A pipeline has one for each step."""
+
     at_s: float
     spec: JobSpec
     script: Script
     model: Model | None = None
+    busy: float = 1.0
+    steps: tuple["Arrival", ...] = ()
 
 
 class Engine:
@@ -72,28 +76,48 @@ class Engine:
         """Job n of the state is the nth arrival. `on_ended` hears how many jobs have ended so far."""
         state, agents, cpus = self._state, self._agents, self._cpus
         upcoming = [*reversed(arrivals)]
-        while upcoming or state.placed or state.waiting:
+        while upcoming or self._has_work():
             due_at = min(upcoming[-1].at_s if upcoming else math.inf, agents.next_at())
-            now, seq = min(due_at, self._wake_at(), cpus.next_at() if cpus else math.inf), state.seq
+            now = min(due_at, self._wake_at(), self._other_at(), cpus.next_at() if cpus else math.inf)
+            seq = state.seq
             if due_at == math.inf and now > state.now + _STUCK_S:
                 raise RuntimeError(f"jobs wait on an idle cluster, {state.now:.0f} s into the trace")
+            self._reach(now)
             self._ranks.forget(agents.advance(now))
             self._hear(now)
             while upcoming and upcoming[-1].at_s <= now:
-                arrival = upcoming.pop()
-                agents.expect(job := self.ledger.submit(arrival.spec, now), arrival.script)
-                if cpus and arrival.model:
-                    cpus.expect(job, arrival.model)
+                self._submit(upcoming.pop(), now)
             if self._watch.calls_for_a_pass(now, surely=state.seq > seq or now >= self._next_pass_at):
-                while (state.waiting or state.suspended) and self._pass(now):
+                while (state.waiting or state.suspended or state.unplaced) and self._pass(now):
                     pass
                 self._rest(now)
                 self._note(now)
                 on_ended(state.last_job - state.pending - len(state.placed))
             if cpus:
-                cpus.advance(self._changed, now)
+                self._set_speeds(cpus, now)
                 self._changed.clear()
         return state
+
+    def _has_work(self) -> bool:
+        return bool(self._state.placed or self._state.waiting)
+
+    def _other_at(self) -> float:
+        """When something happens that is neither an arrival nor the doing of a job."""
+        return math.inf
+
+    def _reach(self, now: float) -> None:
+        """Nothing has changed since the last time."""
+
+    def _submit(self, arrival: Arrival, now: float) -> None:
+        self._expect(self.ledger.submit(arrival.spec, now), arrival)
+
+    def _expect(self, job: int, arrival: Arrival) -> None:
+        self._agents.expect(job, arrival.script)
+        if self._cpus and arrival.model:
+            self._cpus.expect(job, arrival.model)
+
+    def _set_speeds(self, cpus: Cpus, now: float) -> None:
+        cpus.advance(self._changed, now)
 
     def _note(self, now: float) -> None:
         state = self._state

@@ -6,12 +6,12 @@ import signal
 from collections.abc import Callable, MutableSequence, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from typing import cast
+from typing import TypeVar, cast
 
-from hostler.loadgen.simulator.results import Run
 from hostler.proto.problems import UserError
 
-Task = Callable[[Callable[[int], None]], Run]
+T = TypeVar("T")
+Task = Callable[[Callable[[int], None]], T]
 OnProgress = Callable[[int, int], None]
 
 _WORTH_A_PROCESS_JOBS = 500
@@ -20,12 +20,12 @@ _PROGRESS_EVERY_S = 0.2
 _GIVEN_UP = -1
 
 # Workers are forked, and find these as the parent left them.
-_tasks: Sequence[Task] = ()
+_tasks: Sequence[Task[object]] = ()
 _ended: MutableSequence[int] = []
 _parent = 0
 
 
-def run_all(tasks: Sequence[Task], jobs: int, on_progress: OnProgress) -> list[Run]:
+def run_all(tasks: Sequence[Task[T]], jobs: int, on_progress: OnProgress) -> list[T]:
     """Each task tells how many of its `jobs` have ended."""
     global _tasks, _ended, _parent
     if jobs < _WORTH_A_PROCESS_JOBS:
@@ -39,7 +39,7 @@ def run_all(tasks: Sequence[Task], jobs: int, on_progress: OnProgress) -> list[R
         try:
             while wait(futures, _PROGRESS_EVERY_S).not_done:
                 on_progress(sum(_ended), jobs * len(tasks))
-            return [future.result() for future in futures]
+            return [cast(T, future.result()) for future in futures]
         except BrokenProcessPool:
             raise UserError("a simulation was killed, perhaps for lack of memory; try fewer --jobs") from None
         finally:
@@ -47,7 +47,7 @@ def run_all(tasks: Sequence[Task], jobs: int, on_progress: OnProgress) -> list[R
             pool.shutdown(cancel_futures=True)
 
 
-def _work(number: int) -> Run:
+def _work(number: int) -> object:
     def on_ended(jobs: int) -> None:
         if _ended[-1] == _GIVEN_UP or os.getppid() != _parent:
             os._exit(1)

@@ -1,0 +1,50 @@
+"""The figures of docs/fleet.md: a simulated week of the facebook workload, one mechanism at a time."""
+
+from statistics import fmean
+
+from targets import Targets, row
+
+from hostler.loadgen import workloads
+from hostler.loadgen.fleet import study
+from hostler.loadgen.simulator.setup import Setup
+
+SEEDS = 5
+
+
+class Bench(Targets):
+    parts, reads_traces = ("week",), False
+
+    def week(self):
+        """Simulated: the mean of five weeks, each with its own seed"""
+        fleet = workloads.load("facebook")
+        weeks = [study.study(fleet, fleet.duration, Setup(seed=self.seed + n)) for n in range(SEEDS)]
+        rows = {name: [week.set_ups[name] for week in weeks] for name in study.SET_UPS}
+
+        def mean(name, figure):
+            return fmean(getattr(each, figure) for each in rows[name])
+
+        row(
+            "",
+            ["mean h", "median h", "p99 h", "GPUs booked", "GPUs busy", "cores busy", "stale h", "short min"],
+        )
+        for name in rows:
+            hours = (mean(name, f"{each}_completion_s") / 3600 for each in ("mean", "median", "p99"))
+            shares = (mean(name, each) for each in ("gpus_booked", "gpus_busy", "cores_busy"))
+            rest = f"{mean(name, 'mean_staleness_s') / 3600:.1f}", f"{mean(name, 'minutes_short'):.1f}"
+            row(name, [*(f"{each:.2f}" for each in hours), *(f"{each:.1%}" for each in shares), *rest])
+        print("\n  Mean completion time in hours, by kind")
+        row("", [name[:11] for name in rows])
+        for kind in fleet.training:
+            row(kind, [f"{fmean(each.completion_s[kind] for each in of) / 3600:.2f}" for of in rows.values()])
+        row("preemptions", [f"{mean(name, 'preemptions'):.0f}" for name in rows])
+        row("gain over tiresias, by seed", [f"{week.gain:.2f}" for week in weeks])
+        served = min(each.minutes_with_capacity for each in rows[study.EVERYTHING])
+        self.target(
+            "minutes in which inference has its capacity, worst week", served, least=0.999, shown=".2%"
+        )
+        gain = mean(study.BASELINE, "mean_completion_s") / mean(study.EVERYTHING, "mean_completion_s")
+        self.target("mean completion time, everything against tiresias alone", gain, least=2)
+
+
+if __name__ == "__main__":
+    Bench.main(__doc__)

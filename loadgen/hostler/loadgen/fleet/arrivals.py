@@ -1,0 +1,91 @@
+"""The seeded runs of a fleet's training, and the surges of its inference."""
+
+import heapq
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hostler.loadgen import scripts
+from hostler.loadgen.fleet.model import Fleet, Step, Training
+from hostler.loadgen.scripts import Habits, Script
+from hostler.proto.problems import UserError
+
+MOST_RUNS = 100_000
+_OFFICE_HOURS = range(9, 19)
+_BUSIER_IN_THE_OFFICE = 3
+
+
+class Run(NamedTuple):
+    """One submission. Those of a `model` follow a schedule. It has a script for each step."""
+
+    at_s: float
+    name: str
+    user: str
+    model: int | None
+    scripts: dict[str, Script]
+
+
+def runs(fleet: Fleet, seed: int, span_s: float, most: int | None = None) -> list[Run]:
+    """Those within `span_s`, or the first `most`. Every kind comes at least once, however short the time."""
+    if most is not None:
+        span_s = most / sum(each.models / each.every for each in fleet.training.values())
+    streams = [
+        _runs(name, training, model, random.Random(f"{seed} {name} {model}"), span_s)
+        for name, training in fleet.training.items()
+        for model in range(training.models)
+    ]
+    merged: Iterator[Run] = heapq.merge(*streams, key=lambda run: run.at_s)
+    wanted = (
+        itertools.takewhile(lambda run: run.at_s <= span_s, merged)
+        if most is None
+        else itertools.islice(merged, most)
+    )
+    found = list(itertools.islice(wanted, MOST_RUNS + 1))
+    if len(found) > MOST_RUNS:
+        raise UserError(f"that is over the limit of {MOST_RUNS:,} jobs in one run")
+    return found
+
+
+def surges(fleet: Fleet, seed: int, span_s: float) -> list[tuple[float, str]]:
+    """When, with no warning, a service needs its peak: once in each `surge_every`, at a random moment."""
+    found = []
+    for name, service in fleet.inference.items():
+        rng = random.Random(f"{seed} {name} surges")
+        for number in range(min(MOST_RUNS, math.ceil(span_s / service.surge_every))):
+            found.append(((number + rng.random()) * service.surge_every, name))
+    return sorted(each for each in found if each[0] < span_s)
+
+
+def _runs(name: str, training: Training, model: int, rng: random.Random, span_s: float) -> Iterator[Run]:
+    at_s = rng.uniform(0, training.every if model else min(training.every, span_s / 2))
+    while True:
+        written = {each: _script(step, rng) for each, step in training.steps.items()}
+        if training.users:
+            user = (
+                f"user-{rng.randrange(training.users) + 1}"
+                if training.office_hours or training.users > 1
+                else name
+            )
+            yield Run(at_s, name, user, None, written)
+            at_s = _next_at_random(training, rng, at_s)
+        else:
+            yield Run(at_s, name, name, model, written)
+            at_s += training.every
+
+
+def _next_at_random(training: Training, rng: random.Random, at_s: float) -> float:
+    """Moments are drawn at the busiest rate, and those of the quiet hours are thinned."""
+    busier = _BUSIER_IN_THE_OFFICE if training.office_hours else 1
+    mean = (busier * len(_OFFICE_HOURS) + 24 - len(_OFFICE_HOURS)) / 24
+    while True:
+        at_s += rng.expovariate(busier / mean / training.every)
+        if int(at_s // 3600 % 24) in _OFFICE_HOURS or rng.random() < 1 / busier:
+            return at_s
+
+
+def _script(step: Step, rng: random.Random) -> Script:
+    run_s = step.runs_for * rng.lognormvariate(-(step.spread**2) / 2, step.spread)
+    habits = Habits(step.reporting if step.epochs else 0.0, step.early_stop)
+    return scripts.write([run_s], habits, rng.getrandbits(32), max(1, step.epochs))[0]

@@ -1,0 +1,130 @@
+"""The simulator's engine, with pipelines, daily inference, and tenants that share a card's time."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from hostler.admission.timers import Timers
+from hostler.ledger.entries import Pipeline, Service
+from hostler.ledger.state import Job
+from hostler.loadgen.fleet.meter import Meter
+from hostler.loadgen.simulator.cpus import Cpus
+from hostler.loadgen.simulator.engine import Arrival, Engine
+from hostler.loadgen.simulator.setup import Setup
+from hostler.proto.config import Config
+from hostler.proto.events import Scaled
+from hostler.proto.job import JobState
+from hostler.proto.node import NodeInfo
+
+_STUCK_S = 365 * 86400
+
+
+class FleetEngine(Engine):
+    """`submitted` are the ids of the arrivals that are not services. A service's script is its start-up.
+
+    `surges` are by the names of services. Inference goes on until the last job has ended.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[NodeInfo],
+        config: Config,
+        setup: Setup,
+        meter: Meter,
+        surges: Sequence[tuple[float, str]],
+    ) -> None:
+        super().__init__(nodes, config, setup, oracle=False)
+        self.submitted: list[int] = []
+        self._meter = meter
+        self._surges = sorted(surges, reverse=True)
+        self._timers = Timers(self._state)
+        self._services: dict[str, Service] = {}
+        # By service, the daily level at which a surge found it. The surge is over when that changes.
+        self._surging: dict[str, int | None] = {}
+        self._busy: dict[int, float] = {}
+        self._shares: dict[int, float] = {}
+        self._now = 0.0
+
+    def _has_work(self) -> bool:
+        state = self._state
+        if self._now > self._meter.until + _STUCK_S:
+            raise RuntimeError("jobs still wait a year after the last one was submitted")
+        return self._now < self._meter.until or state.accounts.total() > len(state.replicas)
+
+    def _other_at(self) -> float:
+        end_at = self._meter.until if self._now < self._meter.until else math.inf
+        return min(self._timers.next_at(), self._surges[-1][0] if self._surges else math.inf, end_at)
+
+    def _reach(self, now: float) -> None:
+        healthy = {name: service.healthy for name, service in self._services.items()}
+        self._meter.serving(self._now, now, healthy, self._surging)
+        if minutes := self._meter.minutes_within(self._now, now):
+            self._meter.working(minutes, *self._in_use())
+        self._now = now
+        self._keep_time(now)
+
+    def _submit(self, arrival: Arrival, now: float) -> None:
+        entry = self._state.entries[self.ledger.submit(arrival.spec, now)]
+        if isinstance(entry, Service):
+            self._services[entry.spec.user] = entry
+            self._agents.expect_replicas(entry.id, arrival.script.run_s)
+            self._keep_time(now)
+            return
+        self.submitted.append(entry.id)
+        jobs = (
+            zip(entry.steps, arrival.steps, strict=True)
+            if isinstance(entry, Pipeline)
+            else [(entry.id, arrival)]
+        )
+        for job, each in jobs:
+            self._expect(job, each)
+            self._busy[job] = each.busy
+
+    def _keep_time(self, now: float) -> None:
+        events = self._timers.due(now)
+        while self._surges and self._surges[-1][0] <= now:
+            service = self._services[name := self._surges.pop()[1]]
+            assert service.spec.service
+            self._surging[name] = service.level
+            events.append(Scaled(service.id, service.spec.service.peak, "a surge"))
+        if events:
+            self.ledger.write(events, now)
+            self._timers.due(now)
+            self._surging = {
+                name: was for name, was in self._surging.items() if self._services[name].level == was
+            }
+            for replica in [
+                each for each in self._state.replicas.values() if each.state == JobState.STOPPING
+            ]:
+                self._agents.stop(replica.id, now)
+
+    def _set_speeds(self, cpus: Cpus, now: float) -> None:
+        """A card does one thing at a time, so tenants that want more than all its time slow down alike."""
+        for name in cpus.advance(self._changed, now):
+            for tenants in self._state.nodes[name].books.tenants.values():
+                working = [job for job in tenants if self._agents.works_from(job) <= now]
+                share = 1 / max(1.0, sum(self._wants(job) for job in working))
+                for job in working:
+                    self._shares[job] = share
+                    self._agents.set_share(job, share, now)
+
+    def _wants(self, job: int) -> float:
+        return min(1.0, self._busy[job] * self._agents.speed_by_cores(job))
+
+    def _in_use(self) -> tuple[float, float, float]:
+        """The GPUs that are booked, and the GPUs and the cores that training keeps busy."""
+        assert self._cpus
+        booked = sum(len(node.books.owners) + len(node.books.tenants) for node in self._state.nodes.values())
+        gpus = cores = 0.0
+        for job in self._working():
+            for member in job.attempts[-1].members:
+                gpus += len(member.gpus) * self._wants(job.id) * self._shares.get(job.id, 1.0)
+                cores += self._cpus.cores_used(member) if member.gpus else member.booking.cpus
+        return booked, gpus, cores
+
+    def _working(self) -> Iterable[Job]:
+        placed: Mapping[int, Job] = self._state.placed
+        return (
+            job
+            for job in placed.values()
+            if not job.is_replica and self._agents.works_from(job.id) <= self._now
+        )

@@ -1,0 +1,60 @@
+"""What a fleet's users would send to Hostler, live or simulated."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle
+
+from hostler.loadgen.fleet.arrivals import Run
+from hostler.loadgen.fleet.model import Fleet, Inference, Readers, Server, Step
+from hostler.loadgen.scripts import Script
+from hostler.loadgen.sizing import Request
+from hostler.proto.labels import ZONE
+
+SERVER = "server"
+LISTENER = 'exec "$HOSTLER_PYTHON" -m hostler.loadgen.listener'
+
+
+def nodes(fleet: Fleet) -> Iterator[tuple[str, Server, dict[str, str]]]:
+    """Each with its name and its labels."""
+    for kind, server in fleet.servers.items():
+        for number, zone in zip(range(1, server.count + 1), cycle(fleet.zones or [""])):
+            yield f"{kind}-{number}", server, {SERVER: kind} | ({ZONE: zone} if zone else {})
+
+
+def for_run(
+    fleet: Fleet, run: Run, command: Callable[[str, Step, Script], str], share_gpus: bool = True
+) -> Request:
+    """One step is a job, and several are a pipeline."""
+    steps: dict[str, Request] = {}
+    for name, step in fleet.training[run.name].steps.items():
+        after = {"after": list(steps)[-1]} if steps else {}
+        steps[name] = (
+            _for_step(step, command(f"{run.name}/{name}", step, run.scripts[name]), share_gpus) | after
+        )
+    whose = {"name": run.name, "user": run.user, "team": "research" if run.user != run.name else run.name}
+    return whose | ({"steps": steps} if len(steps) > 1 else steps[name])
+
+
+def for_inference(name: str, service: Inference) -> Request:
+    """It still lacks its number of replicas."""
+    whose = {"name": f"{name}-inference", "user": name, "team": name}
+    return whose | _resources(service) | {"command": LISTENER, "health": "/", "peak_replicas": service.peak}
+
+
+def _for_step(step: Step, command: str, share_gpus: bool) -> Request:
+    request = _resources(step) | {"command": command}
+    if step.gpu_memory and share_gpus:
+        request["gpu_memory"] = f"{step.gpu_memory:d}MiB"
+    elif step.on_gpus:
+        request["gpus"] = step.gpus or 1
+    if step.readers is None:
+        return request | {"nodes": step.nodes, "preempt": step.preempt}
+    readers = _resources(step.readers) | {"command": LISTENER, "count": step.readers.count}
+    return {"roles": {"trainer": request | {"count": step.nodes}, "reader": readers}, "preempt": step.preempt}
+
+
+def _resources(part: Step | Readers | Inference) -> Request:
+    return {"cpus": part.cpus, "memory": f"{part.memory:d}MiB", "constraints": _on(part.on)}
+
+
+def _on(servers: Sequence[str]) -> str | None:
+    return f"{SERVER}={'|'.join(servers)}" if servers else None

@@ -1,0 +1,64 @@
+"""A cluster of several emulated nodes on this machine, which lasts for one demonstration or benchmark."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from hostler.client import Client, HostlerError
+from hostler.proto.home import ClusterDir
+from hostler.proto.problems import UserError
+
+_HOSTLER = [sys.executable, "-P", "-m", "hostler.cli"]
+_WITHIN_S = 120
+_UNFINISHED = "pending,running,suspended,stopping"
+
+
+@contextlib.contextmanager
+def cluster(root: Path, nodes: Mapping[str, Sequence[str]], settings: Sequence[str]) -> Iterator[Client]:
+    """`nodes` gives each one's flags. Its directory is `cluster` in `root`, and its jobs end with it."""
+    home = ClusterDir(root / "cluster")
+    (first, flags), *others = nodes.items()
+    ours = ["agent.gpus=none", f"agent.name={first}", f"agent.checkpoint_root={root / 'checkpoints'}"]
+    sets = [f"--set={each}" for each in (*settings, *ours)]
+    with contextlib.ExitStack() as stack:
+        log = root / "up.log"
+        up = stack.enter_context(_running(["up", f"--dir={home.path}", "--port=0", *flags, *sets], log))
+        deadline = time.monotonic() + _WITHIN_S
+        while "Hostler is ready" not in (said := log.read_text()):
+            if up.poll() is not None or time.monotonic() > deadline:
+                raise UserError(f"the cluster did not start: {said.strip()}")
+            time.sleep(0.1)
+        for name, flags in others:
+            agent = ["agent", f"--config={home.run / 'agent.toml'}", f"--name={name}", f"--dir={root / name}"]
+            stack.enter_context(_running([*agent, *flags], root / f"{name}.log"))
+        client = Client(home.url.read_text().strip(), home.token.read_text().strip())
+        while missing := nodes.keys() - {node.name for node in client.nodes() if node.state == "ready"}:
+            if time.monotonic() > deadline:
+                raise UserError(f"node {min(missing)} did not join the cluster")
+            time.sleep(0.1)
+        try:
+            yield client
+        finally:
+            with contextlib.suppress(HostlerError):
+                for job in [client.cancel(job.id, grace="0s") for job in client.jobs(state=_UNFINISHED)]:
+                    client.wait(job.id, timeout_s=_WITHIN_S)
+
+
+@contextlib.contextmanager
+def _running(arguments: Sequence[str], log: Path) -> Iterator["subprocess.Popen[bytes]"]:
+    """Out of the reach of Ctrl-C, so that it is still there to end the jobs. No other command finds it."""
+    env = os.environ | {"XDG_STATE_HOME": str(log.parent / "state")}
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [*_HOSTLER, *arguments], env=env, stdout=output, stderr=output, process_group=0
+        )
+    with process:
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGTERM)
