@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+from msgspec.structs import replace
 from targets import Targets, row
 
 from hostler.loadgen import workloads
@@ -12,11 +13,26 @@ SEEDS = 5
 
 
 class Bench(Targets):
-    parts, reads_traces = ("week",), False
+    parts, reads_traces = ("week", "crowded"), False
 
     def week(self):
         """Simulated: the mean of five weeks, each with its own seed"""
+        served, gain = self.compare(workloads.load("facebook"))
+        self.target(
+            "minutes in which inference has its capacity, worst week", served, least=0.999, shown=".2%"
+        )
+        self.target("mean completion time, everything against tiresias alone", gain, least=2)
+
+    def crowded(self):
+        """Simulated: the same weeks with 4 GPU servers and 6 two-socket ones. It has no target."""
         fleet = workloads.load("facebook")
+        fewer = {
+            kind: replace(fleet.servers[kind], count=n) for kind, n in (("big-basin", 4), ("two-socket", 6))
+        }
+        served, gain = self.compare(replace(fleet, servers=fleet.servers | fewer))
+        row("gain of the means; worst share served", [f"{gain:.2f}", f"{served:.2%}"])
+
+    def compare(self, fleet):
         weeks = [study.study(fleet, fleet.duration, Setup(seed=self.seed + n)) for n in range(SEEDS)]
         rows = {name: [week.set_ups[name] for week in weeks] for name in study.SET_UPS}
 
@@ -38,12 +54,9 @@ class Bench(Targets):
             row(kind, [f"{fmean(each.completion_s[kind] for each in of) / 3600:.2f}" for of in rows.values()])
         row("preemptions", [f"{mean(name, 'preemptions'):.0f}" for name in rows])
         row("gain over tiresias, by seed", [f"{week.gain:.2f}" for week in weeks])
+        row("mean run time with no wait, h", [f"{fmean(week.mean_run_s for week in weeks) / 3600:.2f}"])
         served = min(each.minutes_with_capacity for each in rows[study.EVERYTHING])
-        self.target(
-            "minutes in which inference has its capacity, worst week", served, least=0.999, shown=".2%"
-        )
-        gain = mean(study.BASELINE, "mean_completion_s") / mean(study.EVERYTHING, "mean_completion_s")
-        self.target("mean completion time, everything against tiresias alone", gain, least=2)
+        return served, mean(study.BASELINE, "mean_completion_s") / mean(study.EVERYTHING, "mean_completion_s")
 
 
 if __name__ == "__main__":

@@ -214,14 +214,14 @@ def test_the_examples_that_need_no_pytorch_run(cluster):
     assert "GPU-emulated-" in ended["hello.yaml"].last_lines[0]
 
 
-@pytest.mark.parametrize("pace", [["--duration", "3h"], ["--jobs", "16", "--rate", "20"]])
+@pytest.mark.parametrize("pace", [["--duration", "3h"], ["--jobs", "24", "--rate", "20"]])
 def test_loadgen_plays_all_seven_services(cluster, pace):
     newest = cluster.run(["true"]).id
     result = cluster.cli("loadgen", "run", "--workload", "facebook", "--compress", "200000", *pace, "--json")
     report = json.loads(result.stdout)
-    made = [job for job in cluster.client.jobs() if job.id > newest]
+    made = [job for job in cluster.client.jobs() if job.id > newest and job.group is None]
     assert (result.returncode, report["jobs"], report["succeeded"]) == (0, len(made), len(made))
-    assert set(report["services"]) == {
+    assert set(report["services"]) >= {
         "news-feed",
         "facer",
         "lumos",

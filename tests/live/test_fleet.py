@@ -15,6 +15,19 @@ from tests.support.cluster import FOREVER, REPO, Cluster, until
 
 SERVE = f'exec {sys.executable} -S -m http.server "$HOSTLER_PORT"'
 SETTINGS = ["first_port=24000", "node_silence=3s", "zone_silence=1s", "idle_after=1s"]
+WORKLOAD = f"""
+duration: 1d
+servers: {{gpu: {{count: 1, gpus: 2, cpus: 10, memory: 8GiB}}}}
+inference: {{web: {{peak: 2, on: [gpu], cpus: 1, memory: 1GiB}}}}
+day: {[0.5] * 12 + [1] * 12}
+training:
+  model:
+    every: 6h
+    steps:
+      prepare: {{on: [gpu], cpus: 1, memory: 1GiB, runs_for: 10m}}
+      train: {{on: [gpu], gpus: 1, memory: 1GiB, runs_for: 1h,
+              readers: {{count: 1, on: [gpu], cpus: 1, memory: 1GiB}}}}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -167,3 +180,20 @@ def test_work_goes_on_from_its_checkpoint_when_its_zone_is_lost(fleet):
         os.kill(fleet.west.pid, signal.SIGCONT)
     assert "zone west is lost, so it goes on from its checkpoints" in fleet.told(job, "requeued")
     fleet.node_when("b", lambda node: node.state == "ready")
+
+
+def test_loadgen_scales_inference_through_a_day_and_leaves_nothing_running(fleet, tmp_path):
+    (tmp_path / "mine.yaml").write_text(WORKLOAD)
+    done = fleet.cli(
+        "loadgen", "run", "--workload", "mine.yaml", "--compress", "8640", "--json", cwd=tmp_path
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert (
+        report["succeeded"],
+        report["inference"]["web"]["fewest"],
+        report["inference"]["web"]["most"],
+    ) == (4, 1, 2)
+    service = next(job for job in fleet.client.jobs() if job.name == "web-inference")
+    assert "to 2 replicas" in fleet.told(service.id, "scaled")
+    assert fleet.wait(service.id).state == "cancelled"

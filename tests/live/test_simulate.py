@@ -112,3 +112,13 @@ def test_a_trace_is_played_live_and_its_long_job_makes_way(start, tmp_path, mode
     )
     assert short.finished_at < long.finished_at
     assert long.progress.epochs == 10
+
+
+def test_a_fleet_is_compared_one_mechanism_at_a_time(simulate):
+    flags = ["--workload", "facebook", "--scale", "0.2", "--duration", "2h"]
+    figures = json.loads(simulate(*flags, "--json").stdout)
+    rows = figures["fleet"]["set_ups"]
+    assert list(rows) == ["conventional", "ranking", "cpu-allocation", "gpu-sharing", "borrowing", "tiresias"]
+    assert list(figures["policies"]) == ["fifo", "tiresias", "elas", "elas-plus"]
+    assert len({row["submissions"] for row in rows.values()}) == 1
+    assert f"{figures['fleet']['gain']:.2f} times as good" in simulate(*flags).stdout

@@ -213,6 +213,7 @@ class World:
     def pass_checks(self):
         """Every replica that runs is found healthy."""
         running = [job for job in self.state.replicas.values() if job.state == "running"]
+        running = [job for job in running if not self.state.is_silent(job.attempts[-1].members[0])]
         self.write(*(e.Checked(j.id, len(j.attempts)) for j in running if not self.state.is_healthy(j)))
 
     def settle(self):

@@ -158,6 +158,18 @@ def test_a_failed_pipeline_is_rerun_from_the_step_that_failed(world):
     assert (world.state.env_kept, len(world.state.env_freed)) == ({}, 1)
 
 
+def test_a_rerun_still_waits_for_what_it_came_after_or_for_the_rerun_of_that(world):
+    array = world.submit(array="0")
+    pipeline = world.submit(steps=CHAIN, after=array)
+    run(world, world.live(array)[0], 1)
+    with pytest.raises(RefusedError, match=r"comes after array 1 \(true\), which failed"):
+        rerun(world, pipeline)
+    first, second = rerun(world, array), rerun(world, pipeline)
+    assert world.parts(second) == []
+    run(world, world.live(first)[0])
+    assert len(world.parts(second)) == 3
+
+
 def test_what_cannot_be_rerun_says_why(world):
     job, pipeline = world.submit(), world.submit(steps=CHAIN, env={"KEY": "secret"})
     for entry, why in (

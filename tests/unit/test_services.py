@@ -103,6 +103,12 @@ def test_a_job_that_would_be_suspended_borrows_cores_but_not_ram():
     world.start(cpus=8, memory="12GiB", preempt="requeue")
 
 
+def test_a_job_that_would_be_suspended_borrows_only_if_there_is_no_other_room():
+    world = World(node("small", cpus=8), node("large", cpus=16))
+    serve(world, replicas=0, peak_replicas=1, cpus=8, constraints="node=small")
+    assert [world.place(cpus=8).node for _ in range(3)] == ["large", "large", "small"]
+
+
 def test_gpus_are_kept_for_the_peak_too():
     world = World(node("a", gpus=4))
     service = serve(world, replicas=1, peak_replicas=3, gpus=1)
@@ -135,6 +141,13 @@ def test_a_replica_is_never_preempted():
     assert (where(world, service), world.state_of(job)) == ({"a": 1}, "pending")
     assert len(world.state.jobs[world.live(service)[0]].attempts) == 1
     world.start(gpus=1, preempt="never")  # no room is held for a job that would wait for ever
+
+
+def test_a_job_that_cannot_fit_beside_a_service_says_so_and_blocks_no_queue():
+    world = World(node("a", cpus=16), policy="fifo")
+    serve(world, replicas=1, cpus=4)
+    assert "it will not fit until service 1 is scaled down or cancelled" in world.reason(cpus=16)
+    world.start(cpus=4)
 
 
 def test_a_replica_takes_room_that_is_held_for_an_overdue_job_only_if_there_is_no_other():
@@ -229,8 +242,7 @@ def test_the_replicas_of_a_silent_node_are_replaced_and_the_surplus_goes_when_it
     world.settle()
     assert where(world, service) == {"e1": 1, "e2": 1, "w1": 1}
     world.write(e.NodeJoined(world.state.nodes["e1"].info))
-    world.settle()
-    assert where(world, service) == {"e1": 1, "w1": 1}
+    assert where(world, service) == {"e2": 1, "w1": 1}  # not one that works, for one that may be dead
 
 
 def test_a_later_run_takes_over_replica_by_replica_where_there_is_room_for_only_one_more():

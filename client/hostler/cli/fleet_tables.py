@@ -46,6 +46,7 @@ def parts(name: str, figures: FleetFigures) -> list["RenderableType"]:
         cell(f"Workload {name}: simulated, {format_duration(figures.duration_s)} on {size}", "bold"),
         f"With everything, the {count(first.submissions, 'submission')} end in a mean time that is "
         f"{figures.gain:.2f} times as good as with Tiresias's ranking alone.",
+        f"With no waiting at all, and even cores, it would be {format_duration(figures.mean_run_s)}.",
         "",
         table(["", "MEAN", "MEDIAN", "P99", "GPUS BOOKED", "BUSY", "CORES BUSY", "STALE", "SERVED"], overall),
         cell("\nMean completion time", "bold"),

@@ -40,7 +40,7 @@ def build(
         for part in (each for each in (request, *steps) if isinstance(each, dict)):
             if isinstance(workdir := part.get("workdir"), str) and file is not None:
                 part["workdir"] = os.path.abspath(file.parent / os.path.expanduser(workdir))
-        request |= {name: value for name, value in flags.items() if value is not None}
+        request |= {name: value for name, value in flags.items() if value not in (None, [])}
         if flags.get("workdir") is not None or request.get("workdir") is None:
             request["workdir"] = os.path.abspath(flags.get("workdir") or ".")
     except FileNotFoundError:

@@ -61,12 +61,17 @@ def job(shown: Job, events: Sequence[JobEvent], its_parts: Sequence[Job] = ()) -
         f"memory {format_size(shown.memory_mib)}" if shown.memory_mib else "",
         f"time_limit {format_duration(shown.time_limit_s)}" if shown.time_limit_s else "",
         f"retries {shown.retries}" if shown.retries else "",
-        f"preempt {shown.preempt}" if shown.preempt != "auto" and not shown.replicas else "",
+        f"preempt {shown.preempt}"
+        if shown.preempt != "auto" and shown.kind not in ("service", "replica")
+        else "",
         f"constraints {','.join(shown.constraints)}" if shown.constraints else "",
     ]
     facts = {
         shown.kind.capitalize(): f"{shown.id} {shown.name}",
         "Part of": shown.group,
+        "Cron": shown.cron and f"{shown.cron} ({shown.time_zone})",
+        "Daily": shown.daily
+        and f"{', '.join(f'{n} from {at}' for at, n in shown.daily.items())} ({shown.time_zone})",
         "After": ", ".join(map(str, shown.after)) or None,
         "State": _state(shown.state),
         "Reason": shown.reason,

@@ -80,17 +80,8 @@ class Client:
         Tasks and replicas are among them only with `parts`, or as the parts of their `group`.
         """
         states = state if state is None or isinstance(state, str) else ",".join(state)
-        jobs: list[Job] = []
-        cursor = None
-        while limit is None or len(jobs) < limit:
-            size = limits.PAGE_JOBS if limit is None else min(limits.PAGE_JOBS, limit - len(jobs))
-            query = {"state": states, "user": user, "limit": size, "cursor": cursor}
-            query |= {"group": group, "parts": parts or None}
-            page = self._call(JobPage, "GET", "/v1/jobs", query)
-            jobs += page.jobs
-            if (cursor := page.next) is None:
-                break
-        return jobs
+        query = {"state": states, "user": user, "group": group, "parts": parts or None}
+        return list(self._listed(query, limit))
 
     def wait(self, job_id: int, *, timeout_s: float | None = None) -> Job:
         """The job once it has ended, however it ended. Raises TimeoutError after `timeout_s`."""
@@ -177,11 +168,26 @@ class Client:
             return str(error)
         return None
 
+    def _listed(self, query: Mapping[str, object], limit: int | None) -> Iterator[Job]:
+        left, cursor = math.inf if limit is None else limit, None
+        while left > 0:
+            size = min(limits.PAGE_JOBS, left)
+            page = self._call(JobPage, "GET", "/v1/jobs", {**query, "limit": size, "cursor": cursor})
+            yield from page.jobs
+            left -= len(page.jobs)
+            if (cursor := page.next) is None:
+                return
+
     def _parts(self, group: Job, follow: bool) -> Iterator[Job]:
         """Oldest first. With `follow`, also those that it goes on to make."""
         last = 0
         while True:
-            made = [part for part in reversed(self.jobs(group=group.id)) if part.id > last]
+            made: list[Job] = []
+            for part in self._listed({"group": group.id}, None):
+                if part.id <= last:
+                    break
+                made.append(part)
+            made.reverse()
             yield from made
             if not follow or group.state.finished:
                 return

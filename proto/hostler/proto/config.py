@@ -82,7 +82,7 @@ class AgentConfig(Struct, frozen=True):
         str, Meta(pattern=r"^[A-Za-z0-9._:-]{0,253}\Z", title="a host name or an IP address")
     ] = ""
     dir: str = ""
-    labels: str = ""
+    labels: Annotated[str, Meta(title='text such as "zone=east,disk=nvme"')] = ""
     cpus: Annotated[int, Meta(ge=0, le=limits.CPUS)] = 0
     memory: Mib = Mib(0)
     gpus: Annotated[str, Meta(title='"all", "none", or text such as "0,1"')] = "all"

@@ -162,6 +162,9 @@ class Job(Struct, frozen=True, kw_only=True):
     array_index: int | None = None
     replicas: int | None = None
     healthy_replicas: int | None = None
+    daily: dict[str, int] | None = None
+    cron: str | None = None
+    time_zone: str | None = None
     next_run_at: datetime | None = None
 
 

@@ -53,6 +53,13 @@ def next_run_at(group: Group, now: float) -> float | None:
     return None if at == math.inf else at
 
 
+def afterwards(state: State, group: Group) -> str:
+    """What has become of one that has ended."""
+    live = [state.entries[each] for each in group.live] if isinstance(group, Pipeline) else []
+    rerun = f"; it was rerun as {group.kind} {group.rerun_as}" * bool(group.rerun_as)
+    return "".join(f"; service {each.id} is {each.state}" for each in live) + rerun
+
+
 def awaiting(state: State, entry: Entry) -> str:
     titles = [state.entries[each].title for each in sorted(entry.awaits)]
     more = f" and {len(titles) - _NAMED} more" * (len(titles) > _NAMED)

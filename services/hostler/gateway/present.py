@@ -130,6 +130,9 @@ class Presenter:
         )
 
     def _as_group(self, shown: views.Job, group: Group) -> views.Job:
+        spec = group.spec
+        daily = spec.service.daily if spec.service else ()
+        timed = spec.schedule or (spec.service if daily else None)
         done, next_at = groups.done_of(self._state, group), groups.next_run_at(group, self._now)
         unit, service = (
             "task" if group.kind == "array" else "step",
@@ -142,7 +145,10 @@ class Presenter:
             started_at=None if group.started_at is None else _time(group.started_at),
             parts=groups.counts(group),
             replicas=service.wanted if service else None,
-            healthy_replicas=service.healthy * (not service.is_ending) if service else None,
+            healthy_replicas=service.healthy if service else None,
+            daily={f"{at // 60:02}:{at % 60:02}": replicas for at, replicas in daily} or None,
+            cron=spec.schedule.cron if spec.schedule else None,
+            time_zone=timed.time_zone if timed else None,
             next_run_at=None if next_at is None else _time(next_at),
         )
 

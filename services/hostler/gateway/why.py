@@ -20,8 +20,7 @@ class Why:
 
     def reason(self, entry: Entry) -> str:
         if entry.state.finished:
-            again = isinstance(entry, Group) and entry.rerun_as
-            return entry.ending + f"; it was rerun as {again}" * bool(again)
+            return entry.ending + (groups.afterwards(self._state, entry) if isinstance(entry, Group) else "")
         if entry.awaits and not entry.cancelled_by:
             return groups.awaiting(self._state, entry)
         if isinstance(entry, Group):

@@ -12,7 +12,6 @@ from hostler.ledger.groups import batches, schedules, services
 from hostler.ledger.groups.cancel import cancel
 from hostler.ledger.groups.make import make
 from hostler.ledger.groups.settle import settle
-from hostler.ledger.moves import stir
 from hostler.ledger.state import Node, State
 from hostler.proto import events as e
 from hostler.proto.problems import Refusal
@@ -112,24 +111,18 @@ def _set_quota(state: State, event: e.QuotaSet) -> Outcome:
     return Accepted(0)
 
 
-def _stir_services_on(state: State, node: Node) -> None:
-    for member in node.members.values():
-        if replica := state.replicas.get(member.job):
-            stir(state, state.parent_of(replica))
-
-
 def _decide(state: State, record_id: str, event: e.Fact | e.Booking | e.Remedy) -> None:
     match event:
         case e.NodeJoined(node=info) if state.may_join(info):
             node = state.nodes.setdefault(info.name, Node(info))
             node.info, node.silent_since, node.changed_seq = info, None, state.seq
-            _stir_services_on(state, node)
+            remedies.recount(state, node)
         case e.NodeJoined():
             pass
         case e.NodeFellSilent(node=name):
             if name in state.nodes and state.nodes[name].silent_since is None:
                 state.nodes[name].silent_since = state.now
-                _stir_services_on(state, state.nodes[name])
+                remedies.recount(state, state.nodes[name])
         case e.Started():
             attempts.start(state, record_id, event)
         case e.Launched():

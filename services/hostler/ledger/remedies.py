@@ -3,7 +3,7 @@
 from hostler.ledger import attempts
 from hostler.ledger.entries import Line
 from hostler.ledger.moves import dequeue, enqueue, stir
-from hostler.ledger.state import State
+from hostler.ledger.state import Node, State
 from hostler.proto import events as e
 from hostler.proto.job import Exit, JobState, Stop
 
@@ -16,6 +16,16 @@ def checked(state: State, event: e.Checked) -> None:
             Line(state.now, "unhealthy" if event.fault else "healthy", event.fault or "it answers")
         )
         stir(state, state.parent_of(job))
+
+
+def recount(state: State, node: Node) -> None:
+    """When it falls silent or is back. Its replicas may have died meanwhile, so each must pass a check."""
+    for member in node.members.values():
+        if replica := state.replicas.get(member.job):
+            attempt = replica.attempts[-1]
+            if attempt.checked_at is not None and (node.silent_since is not None or attempt.fault):
+                attempt.checked_at, attempt.fault = state.now, attempt.fault or "its node was silent"
+            stir(state, state.parent_of(replica))
 
 
 def give_up(state: State, event: e.GivenUp) -> None:

@@ -364,8 +364,7 @@ class State:
 
     def is_healthy(self, replica: Job) -> bool:
         attempt = replica.attempts[-1] if replica.state == JobState.RUNNING else None
-        passes = attempt and attempt.checked_at is not None and attempt.fault is None
-        return bool(attempt and passes and not self.is_silent(attempt.members[0]))
+        return bool(attempt and attempt.checked_at is not None and attempt.fault is None)
 
     def capacity(self, on_gpus: bool) -> float:
         """What GPU jobs, or CPU jobs, have to share out, in the units of `Job.weight`."""

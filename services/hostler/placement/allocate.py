@@ -166,8 +166,11 @@ class _Pass:
         return Waits(self._reasons, too_many if len(explained) > _MOST_REASONS else None, None, self._own)
 
     def _blocks(self, job: Job) -> bool:
-        """Not if a quota keeps it waiting, or if it would never start."""
-        return not self._teams.bar(job) and self._floor.could_ever_hold(self._needs_of(job))
+        """Not if a quota or a service keeps it waiting, or if it would never start."""
+        floor, needs = self._floor, self._needs_of(job)
+        return (
+            not self._teams.bar(job) and floor.could_ever_hold(needs) and not floor.services_in_the_way(needs)
+        )
 
     def _explain(self, job: Job) -> str:
         needs = self._needs_of(job)

@@ -116,6 +116,10 @@ def fit(need: Need, room: Room) -> Fit:
     """For a need that does not `miss`."""
     if need.place and not need.shape.gpu_memory_mib:
         return Fit((), need.place)
+    # Once suspended for a replica, it could go nowhere else until the service scaled down.
+    may_be_stuck = bool(
+        room.reserve_on and need.yields == "suspend" and miss(need._replace(yields=None), room)
+    )
     room = need.sees(room)
     shape, info, books = need.shape, room.info, room.books
     free = room.free_gpus
@@ -161,7 +165,13 @@ def fit(need: Need, room: Room) -> Fit:
         yields=need.yields_in(room),
     )
     strands = 0 if member.oversubscribes else _strands(room, free, share, member)
-    first = (bool(gpus and gpus[0].emulated), member.oversubscribes, sum(map(awaited, gpus)), strands)
+    first = (
+        bool(gpus and gpus[0].emulated),
+        may_be_stuck,
+        member.oversubscribes,
+        sum(map(awaited, gpus)),
+        strands,
+    )
     return Fit(
         (*first, *cost, not books.members, info.cpus - books.cpus, info.memory_mib - books.memory_mib), member
     )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -160,6 +161,27 @@ class Floor:
             if not wanted:
                 return True
         return False
+
+    def services_in_the_way(self, needs: Sequence[Need]) -> list[int]:
+        """Those that would leave it no room, with their replicas and reserves, even if all else ended."""
+        state = self.state
+        if not state.services or needs[0].replica or place(needs, self._beside_services):
+            return []
+        names = [name for name, room in self._bare.items() if any(need.allows(room.info) for need in needs)]
+        replicas = (state.replicas.get(m.job) for name in names for m in state.nodes[name].members.values())
+        reserves = (reserve.services for name in names if (reserve := self.reserves.on(name)))
+        return sorted({each.parent or 0 for each in replicas if each}.union(*reserves))
+
+    @cached_property
+    def _beside_services(self) -> dict[str, Room]:
+        rooms = {}
+        for name, room in self._bare.items():
+            books = Books()
+            for member in self.state.nodes[name].members.values():
+                if member.job in self.state.replicas:
+                    books.add(member.job, member.holds)
+            rooms[name] = room.with_books(books)
+        return rooms
 
     def owners(self, node: str) -> Mapping[str, int]:
         """Who has each whole GPU, or was given it in this pass."""

@@ -10,12 +10,15 @@ from hostler.loadgen.fleet.meter import Meter
 from hostler.loadgen.simulator.cpus import Cpus
 from hostler.loadgen.simulator.engine import Arrival, Engine
 from hostler.loadgen.simulator.setup import Setup
+from hostler.placement.allocate import allocate
 from hostler.proto.config import Config
 from hostler.proto.events import Scaled
 from hostler.proto.job import JobState
 from hostler.proto.node import NodeInfo
+from hostler.proto.problems import UserError
 
-_STUCK_S = 365 * 86400
+# By then, inference has been through its trough.
+_STUCK_S = 2 * 86400
 
 
 class FleetEngine(Engine):
@@ -46,13 +49,27 @@ class FleetEngine(Engine):
 
     def _has_work(self) -> bool:
         state = self._state
-        if self._now > self._meter.until + _STUCK_S:
-            raise RuntimeError("jobs still wait a year after the last one was submitted")
+        if self._now > self._meter.until and state.waiting and state.placed.keys() <= state.replicas.keys():
+            self._check_that_they_fit()
         return self._now < self._meter.until or state.accounts.total() > len(state.replicas)
 
+    def _check_that_they_fit(self) -> None:
+        state, now = self._state, self._now
+        if (
+            now
+            > max(job.finished_at or job.waiting_since for job in state.jobs.values() if not job.is_replica)
+            + _STUCK_S
+        ):
+            plan = allocate(state, self._agents.reports, None, self._offers, self._config, now)
+            job, why = min(plan.waits.reasons.items())
+            raise UserError(f"{state.jobs[job].title} never starts: it is {why}")
+
     def _other_at(self) -> float:
-        end_at = self._meter.until if self._now < self._meter.until else math.inf
-        return min(self._timers.next_at(), self._surges[-1][0] if self._surges else math.inf, end_at)
+        starting = [at for job in self._state.placed if (at := self._agents.works_from(job)) > self._now]
+        end_at = self._meter.until if self._now < self._meter.until else self._now + _STUCK_S
+        return min(
+            self._timers.next_at(), self._surges[-1][0] if self._surges else math.inf, end_at, *starting
+        )
 
     def _reach(self, now: float) -> None:
         healthy = {name: service.healthy for name, service in self._services.items()}

@@ -81,7 +81,10 @@ class Row(Struct, frozen=True, kw_only=True):
 
 
 class FleetFigures(Struct, frozen=True, kw_only=True):
-    """Public: fields are only ever added. `gain` is in mean completion time, of everything over Tiresias."""
+    """Public: fields are only ever added. `gain` is in mean completion time, of everything over Tiresias.
+
+    `mean_run_s` is what that time would be at a speed of 1, if nothing ever waited.
+    """
 
     kind: str = "simulated"
     duration_s: float
@@ -90,6 +93,7 @@ class FleetFigures(Struct, frozen=True, kw_only=True):
     cpus: int
     set_ups: dict[str, Row]
     gain: float
+    mean_run_s: float
 
 
 def study(
@@ -105,6 +109,7 @@ def study(
         gpus=fleet.gpus,
         cpus=fleet.cpus,
         set_ups=rows,
+        mean_run_s=statistics.fmean(sum(script.run_s for script in run.scripts.values()) for run in runs),
         gain=rows[BASELINE].mean_completion_s / rows[EVERYTHING].mean_completion_s,
     )
 

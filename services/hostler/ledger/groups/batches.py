@@ -1,5 +1,7 @@
 """Arrays and pipelines: the groups that end when their work is done."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from hostler.ledger.entries import Array, Entry, Group, Line, Pipeline, Schedule
@@ -42,14 +44,7 @@ def tend_pipeline(state: State, pipeline: Pipeline) -> None:
         _make_steps(state, pipeline)
     left = [step for each in pipeline.steps if not (step := state.entries[each]).is_done]
     if not left:
-        serving = f"; {listed('service', list(pipeline.live))} will run until cancelled" * bool(pipeline.live)
-        finish(
-            state,
-            pipeline,
-            JobState.SUCCEEDED,
-            f"{count(len(pipeline.steps), 'step')} done{serving}",
-            state.now,
-        )
+        finish(state, pipeline, JobState.SUCCEEDED, f"{count(len(pipeline.steps), 'step')} done", state.now)
     elif all(step.state.finished for step in left):
         culprit = state.entries[pipeline.culprit or left[0].id]
         _end_for(state, pipeline, culprit, f"{culprit.title} {_ended(culprit)}")
@@ -66,18 +61,31 @@ def why_no_rerun(state: State, entry: Entry, now: float) -> Refusal | None:
     elif not entry.rerun_as and entry.spec.env_refs and now > entry.finished_at + limits.RERUN_WITHIN_S:
         days = limits.RERUN_WITHIN_S // 86400
         detail = f"{entry.title} ended over {days} days ago, so its variables are erased; submit it again"
+    elif not entry.rerun_as and (
+        bad := [e for e in _awaited(state, entry) if e.state.finished and not e.is_done]
+    ):
+        detail = f"{entry.title} comes after {bad[0].title}, which {_ended(bad[0])}"
     else:
         return None
     return Refusal(detail, "id", 409)
 
 
 def rerun(state: State, group: Group, by: str) -> int:
-    """It does not await what the first run did: that may be just what failed."""
     how = f"{by} asked to rerun what {group.title} left undone"
-    again = make(state, group.spec, how, state.parent_of(group), (), group.variables, group)
+    after = [each.id for each in _awaited(state, group)]
+    again = make(state, group.spec, how, state.parent_of(group), after, group.variables, group)
     group.rerun_as = again.id
     group.story.append(Line(state.now, "rerun", f"{by} had it rerun as {again.kind} {again.id}"))
     return again.id
+
+
+def _awaited(state: State, group: Group) -> Iterator[Entry]:
+    """What it has not yet seen done, or the newest rerun of that."""
+    for each in sorted(group.awaits):
+        entry = state.entries[each]
+        while isinstance(entry, Group) and entry.rerun_as:
+            entry = state.entries[entry.rerun_as]
+        yield entry
 
 
 def _make_steps(state: State, pipeline: Pipeline) -> None:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from hostler.ledger import attempts
-from hostler.ledger.entries import Entry, Group, Line, Schedule
+from hostler.ledger.entries import Entry, Group, Line, Schedule, Service
 from hostler.ledger.moves import become, finish, stir
 from hostler.ledger.state import Job, State
 from hostler.proto.events import CancelRequested
@@ -20,6 +20,8 @@ def cancel(state: State, entry: Entry, event: CancelRequested) -> None:
     assert isinstance(entry, Group)
     if not entry.state.finished and entry.cancelled_by is None:
         entry.cancelled_by = event.by
+        if isinstance(entry, Service):
+            entry.healthy = 0
         become(state, entry, JobState.STOPPING)
         stir(state, entry)
     for part in [] if isinstance(entry, Schedule) else list(entry.live):
