@@ -172,7 +172,7 @@ def test_answers_match_the_openapi_document(cluster):
             jsonschema.validate(cluster.http("GET", path.replace("{id}", str(job.id))).json, schema)
             checked.append(path)
     assert {"/v1/jobs", "/v1/jobs/{id}", "/v1/jobs/{id}/events", "/v1/nodes"} <= set(checked)
-    assert document["components"]["schemas"]["JobRequest"]["required"] == ["command"]
+    assert document["components"]["schemas"]["RoleRequest"]["required"] == ["command"]
 
 
 def test_metrics_count_what_is_booked(cluster):

@@ -29,7 +29,8 @@ def test_every_route_and_its_parameters_are_listed():
 
 
 def test_every_field_of_a_job_is_listed():
-    listed = re.findall(r"^\| `(\w+)` \|", (REPO / "docs/jobs.md").read_text(), re.MULTILINE)
+    tables = (REPO / "docs/jobs.md").read_text() + (REPO / "docs/services.md").read_text()
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`[^|]+)\|", tables, re.MULTILINE)))
     assert set(JobRequest.__annotations__) <= set(listed)
 
 
