@@ -4,6 +4,7 @@ format-1.tar.gz was written on NATS 2.9. format-1.json is what the API said of i
 less the sentences. Job 7 ended while the cluster was down, and job 9 was waiting behind it.
 
 format-1-preemption.msgpack is the records of a ledger with gangs, holds and each way of making way.
+format-2.msgpack is the records of a ledger with every kind of group and event, and format-2.json its outcome.
 curve-1.msgpack is one value of the stream HOSTLER_CURVES.
 tenants-1.json is an oversubscribing booking, a seat, a posted plan and a value of HOSTLER_PEAKS.
 """
@@ -16,6 +17,7 @@ import msgspec
 
 from hostler.agent.tenants.board import Posted
 from hostler.agent.tenants.rules import Seat
+from hostler.gateway.usage import usage
 from hostler.ledger.apply import apply
 from hostler.ledger.state import State
 from hostler.ledger.validate import validate
@@ -75,12 +77,29 @@ def test_what_is_stored_of_tenants():
         assert cut_to(json.loads(msgspec.json.encode(msgspec.convert(value, kind))), value) == value
 
 
-def test_format_1_with_preemption():
+def replayed(name):
     state = State()
-    with (STORED / "format-1-preemption.msgpack").open("rb") as file:
+    with (STORED / name).open("rb") as file:
         for seq, fields in enumerate(msgpack.Unpacker(file), 1):
             apply(state, seq, decode_record(msgpack.packb(fields)))
             validate(state)
+    return state
+
+
+def test_format_2():
+    state, stored = replayed("format-2.msgpack"), json.loads((STORED / "format-2.json").read_text())
+    assert [
+        [each.id, each.kind, each.parent, each.home, each.state, " ".join(line.kind for line in each.story)]
+        for each in state.entries.values()
+    ] == stored["entries"]
+    assert [state.guarantees, state.caps] == stored["quotas"]
+    assert [
+        [use.name, use.gpu_hours, use.idle_gpu_hours] for use in usage(state, None, state.now).users
+    ] == stored["use"]
+
+
+def test_format_1_with_preemption():
+    state = replayed("format-1-preemption.msgpack")
     assert [
         (job.state, job.preemptions, job.attained_gpu_s(state.now), " ".join(line.kind for line in job.story))
         for job in state.jobs.values()

@@ -39,5 +39,5 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]+)(?:#([^)]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(), re.MULTILINE)
         assert not anchor or anchor in [
-            heading.lower().replace(" ", "-").replace(".", "") for heading in headings
+            heading.lower().replace(" ", "-").translate(dict.fromkeys(b".'")) for heading in headings
         ]

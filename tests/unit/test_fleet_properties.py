@@ -65,6 +65,8 @@ def act(rng, world):
     elif roll < 0.9:
         world.make_way()
         world.pass_checks()
+    elif roll < 0.95:
+        world.settle()
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -83,7 +85,7 @@ def test_quotas_hold_throughout_and_everything_ends(seed):
         world.keep_time(world.now + rng.choice([1, 30, 900]))
         world.write(*evacuations(state, world.config, world.now))
         world.decide()
-        using = [job for job in state.placed.values() if job.size.gpus and job.state != "suspended"]
+        using = [job for job in state.placed.values() if job.attempts[-1].members[0].holds.gpus]
         assert sum(job.weight for job in using if job.spec.user == "ada") <= CAP
         firm = [job for job in using if job.spec.preempt == "never"]
         beyond = [
@@ -107,3 +109,37 @@ def test_quotas_hold_throughout_and_everything_ends(seed):
             break
     assert [each.title for each in state.entries.values() if not each.state.finished] == []
     assert not state.env_users
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_whatever_has_borrowed_a_service_gets_its_peak_at_once(seed):
+    rng = random.Random(seed)
+    nodes = [
+        node(f"{zone}{n}", gpus=4 * n, cpus=16, memory_gib=256, zone=zone) for zone in "ew" for n in (0, 1)
+    ]
+    world = World(*nodes, policy=rng.choice(["elas-plus", "tiresias", "fifo"]))
+    world.place_with(borrowing=seed % 4 > 0)
+    size = rng.choice(
+        [
+            {"cpus": 4},
+            {"cpus": 5, "memory": "60GiB"},
+            {"gpus": 1, "cpus": 2},
+            {"gpu_memory": "6GiB", "cpus": 1},
+        ]
+    )
+    service = world.submit(replicas=1, peak_replicas=6, **size)
+    for _ in range(8):
+        for _ in range(6):
+            fields = request(rng, world, step=True)
+            if "replicas" not in fields:
+                world.submit(
+                    **fields, **({} if "roles" in fields else {"memory": rng.choice(["1GiB", "40GiB"])})
+                )
+            world.now += rng.choice([1, 600, 3600])
+            world.settle()
+        world.write(e.Scaled(service, 6, "ada"))
+        world.settle()
+        assert world.state.services[service].healthy == 6
+        world.write(e.Scaled(service, rng.randint(0, 5), "ada"))
+        for job in [job for job in world.state.placed.values() if not job.is_replica and rng.random() < 0.5]:
+            world.end(job.id)

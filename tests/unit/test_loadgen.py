@@ -102,7 +102,7 @@ def test_at_any_scale_the_work_follows_the_size_and_the_peak_fits(factor):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("runs_for: 1h", "runs_for: 60", "60 has no unit"),
+        ("runs_for: 1h", "runs_for: 60", "training.job.steps.train.runs_for: 60 has no unit"),
         ("runs_for: 1h", "runs_for: 0s", "it must be more than 0"),
         (
             "on: [gpu]",
@@ -111,7 +111,7 @@ def test_at_any_scale_the_work_follows_the_size_and_the_peak_fits(factor):
         ),
         ("spread: 0", "curve: x", "there is no curve 'x'"),
         ("spread: 0", "gpus: 1", "goes with no gpus"),
-        ("spread: 0", "spraed: 0", "unknown field `spraed`"),
+        ("spread: 0", "spraed: 0", "training.job.steps.train: Object contains unknown field `spraed`"),
         ("gpu_busy: 0.75", "gpu_busy: nan", "gpu_busy"),
         ("day: [0.5, ", "day: [", "length >= 24"),
     ],

@@ -247,8 +247,9 @@ def test_the_replicas_of_a_silent_node_are_replaced_and_the_surplus_goes_when_it
 
 def test_a_later_run_takes_over_replica_by_replica_where_there_is_room_for_only_one_more():
     world = World(node("a", cpus=4))
-    schedule = world.submit(cron="@hourly", steps={"serve": {"command": "x", "replicas": 3}})
+    schedule = world.submit(cron="@hourly", steps={"serve": {"command": "x", "replicas": 2}})
     world.keep_time(3600)
+    scale(world, next(iter(world.state.services)), 3)
     world.settle()
     world.keep_time(7200)
     old, new = (world.parts(run)[0] for run in world.parts(schedule))

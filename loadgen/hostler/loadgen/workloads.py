@@ -5,12 +5,12 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, TypeVar, cast
 
 import msgspec
 from msgspec import Meta
 
-from hostler.loadgen.fleet.model import Fleet, Name
+from hostler.loadgen.fleet.model import Fleet, Inference, Name, Server, Step, Training
 from hostler.loadgen.sizing import cores_of
 from hostler.loadgen.traces.model import Machine, Trace, TraceJob
 from hostler.proto import limits
@@ -19,6 +19,8 @@ from hostler.proto.documents import read_yaml
 from hostler.proto.problems import RefusedError, UserError
 from hostler.proto.text import quoted, suggest
 from hostler.proto.units import parse_duration, parse_size
+
+T = TypeVar("T")
 
 MOST_JOBS = 100_000
 _NAMES = ("facebook", "lab")
@@ -46,6 +48,15 @@ class Workload(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     cluster: str
     duration: Seconds
     services: Annotated[dict[Name, Service], Meta(min_length=1)]
+
+
+_NAMED_PARTS = {
+    "services": Service,
+    "servers": Server,
+    "training": Training,
+    "steps": Step,
+    "inference": Inference,
+}
 
 
 class Arrival(NamedTuple):
@@ -81,13 +92,30 @@ def text_of(name: str) -> bytes:
 def load(name: str) -> Workload | Fleet:
     try:
         document = read_yaml(text_of(name))
-        if isinstance(document, dict) and ("cluster" in document or "services" in document):
-            return msgspec.convert(document, Workload, strict=False, dec_hook=_with_unit)
-        fleet = msgspec.convert(document, Fleet, strict=False, dec_hook=_with_unit)
+        if not isinstance(document, dict):
+            raise ValueError(
+                "it must hold a workload's fields; `hostler loadgen workload facebook` prints one"
+            )
+        if "cluster" in document or "services" in document:
+            return _convert(document, Workload)
+        fleet = _convert(document, Fleet)
         fleet.check()
     except (RefusedError, ValueError) as error:
-        raise UserError(f"{name}: {str(error).replace('`$.', '`')}") from None
+        raise UserError(f"{name}: {error}") from None
     return fleet
+
+
+def _convert(document: object, kind: type[T], where: str = "") -> T:
+    """Named parts go first and one by one, since the library's errors do not say which it was."""
+    for field, part_kind in _NAMED_PARTS.items() if isinstance(document, dict) else ():
+        parts = cast(dict[str, object], document).get(field)
+        for name, part in parts.items() if isinstance(parts, dict) else ():
+            _convert(part, part_kind, f"{where}{field}.{name[:60]}.")
+    try:
+        return msgspec.convert(document, kind, strict=False, dec_hook=_with_unit)
+    except msgspec.ValidationError as error:
+        what, _, field = str(error).partition(" - at `$.")
+        raise ValueError(": ".join(filter(None, [(where + field).rstrip(".`"), what]))) from None
 
 
 def _with_unit(kind: type, value: object) -> object:

@@ -27,7 +27,8 @@ def done_of(state: State, group: Group) -> tuple[int, int] | None:
     if isinstance(group, Array):
         return len(group.parts) - len(group.live), len(group.parts) + group.unmade
     if isinstance(group, Pipeline):
-        return sum(state.entries[each].is_done for each in group.steps), len(group.spec.steps)
+        done = sum(group.is_done or state.entries[each].is_done for each in group.steps)
+        return done, len(group.spec.steps)
     return None
 
 

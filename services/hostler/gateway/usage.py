@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 
 from hostler.ledger.state import EVERY_USER, Job, MemberState, Span, State
 from hostler.proto import views
-from hostler.proto.job import JobState
 
 _MOST_IDLE = 100
 
@@ -50,7 +49,7 @@ def usage(state: State, since: float | None, now: float) -> views.Usage:
 def quotas(state: State) -> views.QuotaList:
     teams, users = defaultdict[str | None, float](float), defaultdict[str, float](float)
     for job in state.placed.values():
-        if job.size.gpus and job.state != JobState.SUSPENDED:
+        if job.size.gpus and not job.attempts[-1].members[0].is_suspended:
             teams[job.spec.team] += job.weight
             users[job.spec.user] += job.weight
     most = max((gpus for user, gpus in users.items() if user not in state.caps), default=0.0)

@@ -8,7 +8,7 @@ from functools import cached_property
 from hostler.ledger.state import Job
 from hostler.placement.floor import Floor
 from hostler.placement.needs import yields_of
-from hostler.proto.job import JobState, Member
+from hostler.proto.job import Member
 from hostler.proto.text import count
 
 _SLACK = 1e-9
@@ -27,7 +27,7 @@ class Teams:
         self._of_user: dict[str, float] = defaultdict(float)
         self.active = bool(state.guarantees or state.caps)
         for job in state.placed.values() if self.active else ():
-            if job.state != JobState.SUSPENDED:
+            if not job.attempts[-1].members[0].is_suspended:
                 self.add(job, [member.booking for member in job.attempts[-1].members])
 
     def add(self, job: Job, members: Sequence[Member]) -> None:

@@ -1,5 +1,6 @@
 """How a service keeps its number of replicas, and hands over to that of a later run."""
 
+import itertools
 from collections import Counter
 
 from msgspec.structs import replace
@@ -70,12 +71,13 @@ def _come_up(state: State, service: Service) -> None:
     if service.state == JobState.PENDING:
         become(state, service, JobState.RUNNING)
     stir(state, state.parent_of(service))
-    if lineage := _lineage(state, service):
-        for other in state.services.values():
-            if other is not service and _lineage(state, other) == lineage:
-                older, newer = (other, service) if other.id < service.id else (service, other)
-                if newer.up:
-                    older.successor = max(older.successor or 0, newer.id)
+    lineage = _lineage(state, service)
+    others = [each for each in state.services.values() if lineage and _lineage(state, each) == lineage]
+    for older, newer in itertools.combinations(others, 2):
+        if service.id in (older.id, newer.id) and newer.up:
+            older.successor = max(older.successor or 0, newer.id)
+        if newer is service and older.is_done and older.level == service.level:
+            service.wanted = older.wanted  # it may have been scaled by hand
 
 
 def _lineage(state: State, service: Service) -> tuple[int, str] | None:
