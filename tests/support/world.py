@@ -1,5 +1,6 @@
 """A cluster in memory: the services' own policy and `apply`, with the state validated at every step."""
 
+import pytest
 from msgspec.structs import replace
 
 from hostler.admission.policy import admit, cancel
@@ -18,6 +19,7 @@ from hostler.proto.cpus import CpuControl
 from hostler.proto.job import Answer, Exit, Progress
 from hostler.proto.messages import GpuUse, MemberReport, Report
 from hostler.proto.node import Gpu, NodeInfo
+from hostler.proto.problems import RefusedError
 from hostler.ranker.order import rank
 
 
@@ -87,6 +89,11 @@ class World:
         command = {} if "steps" in fields or "roles" in fields else {"command": "true"}
         admission = admit(self.state, self.config, "ada", command | fields)
         return admission.bound_to([f"{self.state.seq}-{n}" for n in range(len(admission.envs))])
+
+    def refusal(self, **fields):
+        with pytest.raises(RefusedError) as raised:
+            self.admit(**fields)
+        return raised.value.refusal
 
     def submit(self, **fields):
         return self.write(e.Submitted(self.admit(**fields)))[0].job

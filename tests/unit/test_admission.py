@@ -81,10 +81,9 @@ def test_a_default_never_makes_a_job_too_large():
     ids=lambda value: str(value)[:30],
 )
 def test_refusals(world, fields, field, detail):
-    with pytest.raises(RefusedError) as raised:
-        world.admit(**fields)
-    assert raised.value.refusal.field == field
-    assert detail in raised.value.refusal.detail
+    refusal = world.refusal(**fields)
+    assert refusal.field == field
+    assert detail in refusal.detail
 
 
 def test_a_refusal_does_not_repeat_a_secret(world):

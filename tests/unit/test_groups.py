@@ -284,8 +284,6 @@ ROLE = {"command": "true", "gpus": 1}
     ids=lambda value: str(value)[:30],
 )
 def test_refusals(world, fields, field, detail):
-    with pytest.raises(RefusedError) as raised:
-        world.admit(**fields)
-    assert raised.value.refusal.field == field
-    assert detail in raised.value.refusal.detail
-    assert not world.state.entries
+    refusal = world.refusal(**fields)
+    assert refusal.field == field
+    assert detail in refusal.detail

@@ -6,6 +6,7 @@ from hostler.placement.orders import order
 from hostler.placement.zones import evacuations
 from hostler.proto import config
 from hostler.proto import events as e
+from hostler.proto.messages import MemberReport, Report
 from hostler.proto.problems import UserError
 from tests.support.world import World, node
 
@@ -162,6 +163,20 @@ def test_requeueable_work_leaves_a_lost_zone_and_other_work_is_left_be(storage, 
     assert (world.nodes_of(moves), world.state.jobs[moves].retries_used) == (["w1"], 0)
     assert f"zone e is lost, so it {how}" in dict(world.story(moves))["requeued"]
     assert [len(world.state.jobs[job].attempts) for job in stays] == [1, 1]
+
+
+def test_a_job_that_was_last_seen_to_poll_leaves_a_lost_zone_too():
+    world = World(node("e1", zone="e"))
+    polls, silent = world.start(), world.start()
+    east = world.state.nodes["e1"]
+    last = Report(
+        node=east.info, members={key: MemberReport(polls=m.job == polls) for key, m in east.members.items()}
+    )
+    world.write(e.NodeJoined(node("w1", zone="w")), e.NodeFellSilent("e1"))
+    world.now += 600
+    world.write(*evacuations(world.state, world.config, world.now, {"e1": last}.get))
+    world.settle()
+    assert (world.nodes_of(polls), world.nodes_of(silent)) == (["w1"], ["e1"])
 
 
 def test_a_waiting_job_is_freed_from_checkpoints_that_are_lost():

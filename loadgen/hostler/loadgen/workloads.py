@@ -50,7 +50,7 @@ class Workload(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     services: Annotated[dict[Name, Service], Meta(min_length=1)]
 
 
-_NAMED_PARTS = {
+_NAMED_PARTS: dict[str, type[object]] = {
     "services": Service,
     "servers": Server,
     "training": Training,

@@ -38,7 +38,7 @@ def give_up(state: State, event: e.GivenUp) -> None:
 
 def evacuate(state: State, event: e.Evacuated) -> None:
     job = state.jobs.get(event.job)
-    if job is None or len(job.attempts) != event.attempt or job.spec.preempt != "requeue":
+    if job is None or len(job.attempts) != event.attempt or job.spec.preempt not in ("requeue", "auto"):
         return
     if attempt := job.live_attempt:
         if lost := [member for member in attempt.members if state.is_silent(member)]:

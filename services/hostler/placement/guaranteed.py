@@ -75,7 +75,7 @@ class Guaranteed:
         def find() -> Found:
             rooms = floor.rooms_without([job.id])
             for tier in spread.tiers(self._state, rooms, has):
-                if member := spread.best(needs[0], rooms, tier, has):
+                if member := spread.best(needs[0], map(rooms.__getitem__, tier), has):
                     return (member,)
                 if found := self._reclaimer.for_replica(job, needs, tier, patient=False):
                     return found

@@ -89,7 +89,7 @@ def _helpers(floor: Floor, job: Job, needs: Sequence[Need]) -> str:
 
 def _reserved(floor: Floor, needs: Sequence[Need], nodes: Iterable[str]) -> str | None:
     """If that is what keeps a member off a node."""
-    for room in (floor.rooms[name] for name in nodes if name in floor.rooms):
+    for room in (floor.rooms[name] for name in nodes if floor.reserves.wanted and name in floor.rooms):
         for need in (need for need in set(needs) if need.allows(room.info)):
             if miss(need, room) and not miss(need._replace(replica=True), room):
                 reserve = floor.reserves.on(room.info.name)

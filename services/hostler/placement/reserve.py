@@ -45,12 +45,7 @@ class Reserves:
         no_job = itertools.count(-1, -1)
         for service, replicas in self.wanted.items():
             need, has = self._needs[service], self._has[service]
-            for _ in range(replicas):
-                found = (
-                    spread.best(need, rooms, tier, has) for tier in spread.tiers(self._state, rooms, has)
-                )
-                if (member := next(filter(None, found), None)) is None:
-                    break
+            for member in itertools.islice(spread.one_by_one(self._state, need, rooms, has), replicas):
                 rooms[member.node] = rooms[member.node].with_members(next(no_job), [member])
                 placed[member.node].append((service, member))
                 has[member.node] += 1

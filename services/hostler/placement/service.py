@@ -1,6 +1,7 @@
 """The loop that records what agents report, books what fits, and tells agents what to run."""
 
 import asyncio
+import functools
 import math
 import time
 
@@ -130,7 +131,8 @@ class Placement:
         if now < max(self._evacuate_at, self._listening_since + self._config.placement.node_silence):
             return []
         self._evacuate_at = now + HEARTBEAT_S
-        return evacuations(self._state, self._config, time.time())[:_MOST_EVACUATIONS]
+        last_report = functools.partial(self._reports.get, within_s=math.inf)
+        return evacuations(self._state, self._config, time.time(), last_report)[:_MOST_EVACUATIONS]
 
     def _newly_silent(self) -> list[str]:
         """A node's silence counts only from when we could have heard it."""

@@ -1,13 +1,17 @@
 """Where a service's next replica should go, so that no one zone or node takes all of them with it."""
 
+import heapq
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 
 from hostler.ledger.entries import Service
 from hostler.ledger.state import State
 from hostler.placement.fit import Need, fits
 from hostler.placement.room import Room
 from hostler.proto.job import Member
+
+_Cost = tuple[int, ...]
 
 
 def nodes_of(state: State, service: Service) -> Counter[str]:
@@ -19,23 +23,45 @@ def nodes_of(state: State, service: Service) -> Counter[str]:
 
 def tiers(state: State, rooms: Mapping[str, Room], has: Counter[str]) -> list[list[str]]:
     """The nodes, by how many replicas their zone has. Those with no zone count as one."""
-    in_zone: Counter[str | None] = Counter()
-    for name, replicas in has.items():
-        in_zone[state.nodes[name].info.zone] += replicas
-    by_count = defaultdict(list)
+    in_zone, by_count = _by_zone(state, has), defaultdict(list)
     for name, room in rooms.items():
         by_count[in_zone[room.info.zone]].append(name)
     return [by_count[each] for each in sorted(by_count)]
 
 
-def best(need: Need, rooms: Mapping[str, Room], names: list[str], has: Counter[str]) -> Member | None:
+def best(need: Need, rooms: Iterable[Room], has: Counter[str]) -> Member | None:
+    options = (option for room in rooms for option in _option(need, room, has))
+    return min(options, key=itemgetter(0), default=(None, None))[1]
+
+
+def one_by_one(state: State, need: Need, rooms: Mapping[str, Room], has: Counter[str]) -> Iterator[Member]:
+    """The best of the first tier with room, time and again. The caller books each in `rooms` and `has`."""
+    in_zone = _by_zone(state, has)
+    heaps: dict[str | None, list[tuple[_Cost, int, Member]]] = defaultdict(list)
+
+    def offer(place: int, room: Room) -> None:
+        for cost, member in _option(need, room, has):
+            heapq.heappush(heaps[room.info.zone], (cost, place, member))
+
+    for place, room in enumerate(rooms.values()):
+        offer(place, room)
+    while zones := [zone for zone, heap in heaps.items() if heap]:
+        zone = min(zones, key=lambda each: (in_zone[each], heaps[each][0][:2]))
+        _, place, member = heapq.heappop(heaps[zone])
+        yield member
+        in_zone[zone] += 1
+        offer(place, rooms[member.node])
+
+
+def _option(need: Need, room: Room, has: Counter[str]) -> Iterator[tuple[_Cost, Member]]:
     """Within a zone replicas are packed, which leaves whole nodes to lend. Without zones they are spread."""
-    on_gpus = bool(need.shape.gpus or need.shape.gpu_memory_mib)
+    info, on_gpus = room.info, bool(need.shape.gpus or need.shape.gpu_memory_mib)
+    for fit in fits(need, [room]):
+        yield (bool(info.gpus) and not on_gpus, 0 if info.zone else has[info.name], *fit.cost), fit.member
 
-    def crowding(node: str) -> tuple[bool, int]:
-        info = rooms[node].info
-        return bool(info.gpus) and not on_gpus, 0 if info.zone else has[node]
 
-    found = fits(need, map(rooms.__getitem__, names))
-    fit = min(found, key=lambda each: (crowding(each.member.node), each.cost), default=None)
-    return fit.member if fit else None
+def _by_zone(state: State, has: Counter[str]) -> Counter[str | None]:
+    in_zone: Counter[str | None] = Counter()
+    for name, replicas in has.items():
+        in_zone[state.nodes[name].info.zone] += replicas
+    return in_zone

@@ -1,9 +1,12 @@
 """Which jobs leave a zone that is lost."""
 
+from collections.abc import Callable
+
 from hostler.ledger.capacity import never_fits, too_few_nodes
 from hostler.ledger.state import Job, State
 from hostler.proto.config import Config
 from hostler.proto.events import Evacuated
+from hostler.proto.messages import Report
 
 
 def lost_zones(state: State, silence_s: float, now: float) -> set[str]:
@@ -16,8 +19,10 @@ def lost_zones(state: State, silence_s: float, now: float) -> set[str]:
     return {zone for zone, lost in zones.items() if lost}
 
 
-def evacuations(state: State, config: Config, now: float) -> list[Evacuated]:
-    """Only a job that asked to be requeued, and that could run elsewhere. The zone may be merely cut off."""
+def evacuations(
+    state: State, config: Config, now: float, last_report: Callable[[str], Report | None] = lambda _: None
+) -> list[Evacuated]:
+    """Only a job that survives a requeue, and that could run elsewhere. The zone may be merely cut off."""
     if not (lost := lost_zones(state, config.placement.zone_silence, now)):
         return []
     alive = [node.info for node in state.nodes.values() if node.silent_since is None]
@@ -34,7 +39,7 @@ def evacuations(state: State, config: Config, now: float) -> list[Evacuated]:
 
     events = []
     for job in (*state.placed.values(), *state.returned.values()):
-        if job.spec.preempt != "requeue":
+        if not _can_be_requeued(job, last_report):
             continue
         if attempt := job.live_attempt:
             zones = [state.nodes[m.booking.node].info.zone for m in attempt.members if state.is_silent(m)]
@@ -47,3 +52,12 @@ def evacuations(state: State, config: Config, now: float) -> list[Evacuated]:
         if (zone := next((zone for zone in zones if zone in lost), None)) and could_run(job):
             events.append(Evacuated(job.id, len(job.attempts), zone, afresh))
     return events
+
+
+def _can_be_requeued(job: Job, last_report: Callable[[str], Report | None]) -> bool:
+    """It says so, has been before, or was last seen to call `should_stop()`."""
+    if job.spec.preempt != "auto":
+        return job.spec.preempt == "requeue"
+    first = job.attempts[-1].members[0]
+    seen = report.members.get(first.key) if (report := last_report(first.booking.node)) else None
+    return bool(job.queue.storages or (seen and seen.polls))
