@@ -9,31 +9,29 @@ from hostler.loadgen import workloads
 from hostler.loadgen.fleet import study
 from hostler.loadgen.simulator.setup import Setup
 
-SEEDS = 5
-
 
 class Bench(Targets):
     parts, reads_traces = ("week", "crowded"), False
 
     def week(self):
         """Simulated: the mean of five weeks, each with its own seed"""
-        served, gain = self.compare(workloads.load("facebook"))
+        served, gain = self.compare(workloads.load("facebook"), seeds=5)
         self.target(
             "minutes in which inference has its capacity, worst week", served, least=0.999, shown=".2%"
         )
         self.target("mean completion time, everything against tiresias alone", gain, least=2)
 
     def crowded(self):
-        """Simulated: the same weeks with 4 GPU servers and 6 two-socket ones. It has no target."""
+        """Simulated: the first three with 4 GPU servers and 6 two-socket ones. It has no target."""
         fleet = workloads.load("facebook")
         fewer = {
             kind: replace(fleet.servers[kind], count=n) for kind, n in (("big-basin", 4), ("two-socket", 6))
         }
-        served, gain = self.compare(replace(fleet, servers=fleet.servers | fewer))
+        served, gain = self.compare(replace(fleet, servers=fleet.servers | fewer), seeds=3)
         row("gain of the means; worst share served", [f"{gain:.2f}", f"{served:.2%}"])
 
-    def compare(self, fleet):
-        weeks = [study.study(fleet, fleet.duration, Setup(seed=self.seed + n)) for n in range(SEEDS)]
+    def compare(self, fleet, seeds):
+        weeks = [study.study(fleet, fleet.duration, Setup(seed=self.seed + n)) for n in range(seeds)]
         rows = {name: [week.set_ups[name] for week in weeks] for name in study.SET_UPS}
 
         def mean(name, figure):

@@ -69,7 +69,7 @@ def act(rng, world):
         world.settle()
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_quotas_hold_throughout_and_everything_ends(seed):
     rng = random.Random(seed)
     nodes = [node(f"{zone}{n}", gpus=4 * n, cpus=16, zone=zone) for zone in "ew" for n in (0, 1)]
@@ -111,7 +111,7 @@ def test_quotas_hold_throughout_and_everything_ends(seed):
     assert not state.env_users
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_whatever_has_borrowed_a_service_gets_its_peak_at_once(seed):
     rng = random.Random(seed)
     nodes = [

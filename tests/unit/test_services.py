@@ -109,6 +109,42 @@ def test_a_job_that_would_be_suspended_borrows_only_if_there_is_no_other_room():
     assert [world.place(cpus=8).node for _ in range(3)] == ["large", "large", "small"]
 
 
+def suspended_on_a(world):
+    job = world.start(cpus=8, constraints="node=a")
+    world.now += 7200
+    short = world.submit(cpus=4, constraints="node=a", user="bo")
+    world.settle()
+    assert world.state_of(job) == "suspended"
+    return job, short
+
+
+@pytest.mark.parametrize("borrowing", [True, False])
+def test_a_reserve_that_moves_to_its_node_does_not_shut_a_suspended_job_out(borrowing):
+    world = World(node("a", cpus=8), node("b", cpus=8))
+    world.place_with(borrowing=borrowing)
+    job, short = suspended_on_a(world)
+    serve(world, replicas=0, peak_replicas=1, cpus=4)
+    world.exit(short)
+    world.settle()
+    assert world.state_of(job) == "running"
+
+
+def test_a_replica_leaves_a_suspended_job_its_cores_if_it_can():
+    world = World(node("a", cpus=8), node("b", cpus=8))
+    suspended_on_a(world)
+    assert where(world, serve(world, replicas=1, cpus=4)) == {"b": 1}
+
+
+def test_a_replica_waits_for_the_room_in_its_zone_though_another_has_some():
+    world = World(node("e", cpus=4, zone="e"), node("w", cpus=16, zone="w"))
+    world.start(cpus=4, constraints="zone=e")
+    service = world.submit(replicas=2, cpus=4)
+    for _ in range(3):
+        world.decide()
+    world.settle()
+    assert where(world, service) == {"e": 1, "w": 1}
+
+
 def test_gpus_are_kept_for_the_peak_too():
     world = World(node("a", gpus=4))
     service = serve(world, replicas=1, peak_replicas=3, gpus=1)
@@ -146,7 +182,7 @@ def test_a_replica_is_never_preempted():
 def test_a_job_that_cannot_fit_beside_a_service_says_so_and_blocks_no_queue():
     world = World(node("a", cpus=16), policy="fifo")
     serve(world, replicas=1, cpus=4)
-    assert "it will not fit until service 1 is scaled down or cancelled" in world.reason(cpus=16)
+    assert "it will not fit until the replicas of service 1 are fewer" in world.reason(cpus=16)
     world.start(cpus=4)
 
 

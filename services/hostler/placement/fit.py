@@ -80,7 +80,8 @@ class Need(NamedTuple):
         return "suspend" if able or not real else None
 
     def sees(self, room: Room) -> Room:
-        if room.reserve_on is None or self.replica:
+        """A job that is suspended can go nowhere else, so a reserve that has moved there does not bar it."""
+        if room.reserve_on is None or self.replica or self.place:
             return room
         return room.less_reserve(self.yields_in(room))
 

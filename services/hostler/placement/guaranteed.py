@@ -75,7 +75,7 @@ class Guaranteed:
         def find() -> Found:
             rooms = floor.rooms_without([job.id])
             for tier in spread.tiers(self._state, rooms, has):
-                if member := spread.best(needs[0], map(rooms.__getitem__, tier), has):
+                if member := spread.best(self._state, needs[0], map(rooms.__getitem__, tier), has):
                     return (member,)
                 if found := self._reclaimer.for_replica(job, needs, tier, patient=False):
                     return found
@@ -87,7 +87,8 @@ class Guaranteed:
         floor = self._floor
         self._served.add(job.id)
         if (hold := floor.holds.get(job.id)) and holds.under_way(floor, hold, self._now):
-            if not (members := place(needs, floor.rooms_without([job.id]))):
+            rooms = floor.rooms_without([job.id])
+            if not (members := place(needs, {member.node: rooms[member.node] for member in hold.members})):
                 return hold.members
             self._booker.start(job, members)
             return members

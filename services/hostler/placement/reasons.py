@@ -57,7 +57,7 @@ def explain(floor: Floor, preemptor: Preemptor, job: Job, needs: Sequence[Need] 
     if reserved := _reserved(floor, needs, able):
         parts.append(reserved)
     elif (services := floor.services_in_the_way(needs)) and floor.could_ever_hold(needs):
-        parts.append(f"it will not fit until {listed('service', services)} is scaled down or cancelled")
+        parts.append(f"it will not fit until the replicas of {listed('service', services)} are fewer")
     if holders := sorted({holder for each in misses for holder in floor.held_on(each.room.info.name)}):
         parts.append(f"room is held for {listed('job', holders)}")
     elif hindrance := preemptor.hindrance(job, (each.room.info.name for each in misses)):

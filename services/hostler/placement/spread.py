@@ -3,7 +3,6 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from operator import itemgetter
 
 from hostler.ledger.entries import Service
 from hostler.ledger.state import State
@@ -29,9 +28,11 @@ def tiers(state: State, rooms: Mapping[str, Room], has: Counter[str]) -> list[li
     return [by_count[each] for each in sorted(by_count)]
 
 
-def best(need: Need, rooms: Iterable[Room], has: Counter[str]) -> Member | None:
-    options = (option for room in rooms for option in _option(need, room, has))
-    return min(options, key=itemgetter(0), default=(None, None))[1]
+def best(state: State, need: Need, rooms: Iterable[Room], has: Counter[str]) -> Member | None:
+    """If it can, not where a suspended job needs its room back, since a replica may stay for good."""
+    awaited = {job.attempts[-1].members[0].booking.node for job in state.suspended.values()}
+    options = [option for room in rooms for option in _option(need, room, has)]
+    return min(options, key=lambda each: (each[1].node in awaited, each[0]))[1] if options else None
 
 
 def one_by_one(state: State, need: Need, rooms: Mapping[str, Room], has: Counter[str]) -> Iterator[Member]:

@@ -49,9 +49,13 @@ class FleetEngine(Engine):
 
     def _has_work(self) -> bool:
         state = self._state
-        if self._now > self._meter.until and state.waiting and state.placed.keys() <= state.replicas.keys():
+        batch = state.accounts.total() - len(state.replicas)
+        if (
+            self._now > self._meter.until
+            and batch == state.pending + len(state.blocked) + len(state.suspended) > 0
+        ):
             self._check_that_they_fit()
-        return self._now < self._meter.until or state.accounts.total() > len(state.replicas)
+        return self._now < self._meter.until or batch > 0
 
     def _check_that_they_fit(self) -> None:
         state, now = self._state, self._now
@@ -61,7 +65,7 @@ class FleetEngine(Engine):
             + _STUCK_S
         ):
             plan = allocate(state, self._agents.reports, None, self._offers, self._config, now)
-            job, why = min(plan.waits.reasons.items())
+            job, why = min((plan.waits.reasons | plan.waits.own).items())
             raise UserError(f"{state.jobs[job].title} never starts: it is {why}")
 
     def _other_at(self) -> float:
