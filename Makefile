@@ -30,8 +30,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-# Live tests mostly wait, so three files run at a time.
+# Live tests mostly wait, so three files run at a time. They start thousands of interpreters, which would each
+# compile the sources anew where PYTHONDONTWRITEBYTECODE is set.
 test: lint
+	$(BIN)/python -m compileall -q proto services node_agent loadgen client
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 # What needs root, Docker, PyTorch or Chromium. A check that cannot run here says why it skips.

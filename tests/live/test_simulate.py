@@ -114,11 +114,18 @@ def test_a_trace_is_played_live_and_its_long_job_makes_way(start, tmp_path, mode
     assert long.progress.epochs == 10
 
 
-def test_a_fleet_is_compared_one_mechanism_at_a_time(simulate):
-    flags = ["--workload", "facebook", "--scale", "0.2", "--duration", "2h"]
-    figures = json.loads(simulate(*flags, "--json").stdout)
-    rows = figures["fleet"]["set_ups"]
-    assert list(rows) == ["conventional", "ranking", "cpu-allocation", "gpu-sharing", "borrowing", "tiresias"]
+def test_a_fleet_is_compared_one_mechanism_at_a_time(simulate, tmp_path):
+    fleet = tmp_path / "fleet.yaml"
+    fleet.write_text(
+        "duration: 2h\nservers: {a: {count: 1, cpus: 2, memory: 4GiB}}\n"
+        "training: {t: {every: 1h, steps: {s: {on: [a], memory: 1GiB, runs_for: 10m, spread: 0}}}}"
+    )
+    figures = json.loads(simulate("--workload", str(fleet), "--scale", "2", "--json").stdout)
+    assert {
+        name: (row["submissions"], round(row["mean_completion_s"]))
+        for name, row in figures["fleet"]["set_ups"].items()
+    } == dict.fromkeys(
+        ["conventional", "ranking", "cpu-allocation", "gpu-sharing", "borrowing", "tiresias"], (4, 600)
+    )
     assert list(figures["policies"]) == ["fifo", "tiresias", "elas", "elas-plus"]
-    assert len({row["submissions"] for row in rows.values()}) == 1
-    assert f"{figures['fleet']['gain']:.2f} times as good" in simulate(*flags).stdout
+    assert "1.00 times as good" in simulate("--workload", str(fleet)).stdout

@@ -104,7 +104,7 @@ def study(
     tasks = [partial(simulate, fleet, runs, span_s, setup, each) for each in SET_UPS.values()]
     rows = dict(zip(SET_UPS, run_all(tasks, sum(len(run.scripts) for run in runs), on_progress), strict=True))
     return FleetFigures(
-        duration_s=span_s,
+        duration_s=float(span_s),
         nodes=sum(server.count for server in fleet.servers.values()),
         gpus=fleet.gpus,
         cpus=fleet.cpus,
