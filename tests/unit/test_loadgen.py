@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from hostler.loadgen import workloads
+from hostler.loadgen import streams, workloads
 from hostler.loadgen.fleet import arrivals, study
 from hostler.loadgen.simulator.setup import Setup
 from hostler.loadgen.spread import Spread, spread
@@ -81,7 +81,7 @@ def test_one_seed_gives_one_workload():
 def test_a_run_is_bounded(monkeypatch):
     with pytest.raises(UserError, match="limit of 100,000 jobs"):
         workloads.generate(workloads.load("lab").services, 1, 3650 * DAY_S)
-    monkeypatch.setattr(arrivals, "MOST_RUNS", 100)
+    monkeypatch.setattr(streams, "MOST_JOBS", 100)
     with pytest.raises(UserError, match="limit of 100 jobs"):
         arrivals.runs(FACEBOOK, 1, 3650 * DAY_S)
 

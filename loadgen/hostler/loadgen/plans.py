@@ -10,8 +10,9 @@ from hostler.loadgen.scripts import EPOCHS, Habits, Script
 from hostler.loadgen.simulator.agents import Costs
 from hostler.loadgen.simulator.door import NOBODY, Door
 from hostler.loadgen.sizing import Mode, Request, size_class
+from hostler.loadgen.streams import MOST_JOBS
 from hostler.loadgen.traces.model import Machine, Trace
-from hostler.loadgen.workloads import MOST_JOBS, Arrival, as_trace
+from hostler.loadgen.workloads import Arrival, as_trace
 from hostler.proto import limits
 from hostler.proto.config import Config
 from hostler.proto.problems import UserError

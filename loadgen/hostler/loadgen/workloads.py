@@ -1,7 +1,5 @@
 """Reads a workload. One of single jobs, sized as shares of a node, is also turned into arrivals here."""
 
-import heapq
-import itertools
 import random
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
@@ -12,6 +10,7 @@ from msgspec import Meta
 
 from hostler.loadgen.fleet.model import Fleet, Inference, Name, Server, Step, Training
 from hostler.loadgen.sizing import cores_of
+from hostler.loadgen.streams import joined
 from hostler.loadgen.traces.model import Machine, Trace, TraceJob
 from hostler.proto import limits
 from hostler.proto.config import Mib, Seconds
@@ -22,7 +21,6 @@ from hostler.proto.units import parse_duration, parse_size
 
 T = TypeVar("T")
 
-MOST_JOBS = 100_000
 _NAMES = ("facebook", "lab")
 
 
@@ -145,16 +143,7 @@ def generate(
         _arrivals(name, service, random.Random(f"{seed} {name}"), span_s)
         for name, service in services.items()
     ]
-    merged: Iterator[Arrival] = heapq.merge(*streams, key=lambda arrival: arrival.at_s)
-    wanted = (
-        itertools.takewhile(lambda a: a.at_s <= span_s, merged)
-        if jobs is None
-        else itertools.islice(merged, jobs)
-    )
-    arrivals = list(itertools.islice(wanted, MOST_JOBS + 1))
-    if len(arrivals) > MOST_JOBS:
-        raise UserError(f"that is over the limit of {MOST_JOBS:,} jobs in one run")
-    return arrivals
+    return joined(streams, span_s, jobs)
 
 
 def _arrivals(name: str, service: Service, rng: random.Random, span_s: float) -> Iterator[Arrival]:

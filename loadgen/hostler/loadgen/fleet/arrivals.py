@@ -1,7 +1,5 @@
 """The seeded runs of a fleet's training, and the surges of its inference."""
 
-import heapq
-import itertools
 import math
 import random
 from collections.abc import Iterator
@@ -10,9 +8,8 @@ from typing import NamedTuple
 from hostler.loadgen import scripts
 from hostler.loadgen.fleet.model import Fleet, Step, Training
 from hostler.loadgen.scripts import Habits, Script
-from hostler.proto.problems import UserError
+from hostler.loadgen.streams import MOST_JOBS, joined
 
-MOST_RUNS = 100_000
 _OFFICE_HOURS = range(9, 19)
 _BUSIER_IN_THE_OFFICE = 3
 
@@ -36,16 +33,7 @@ def runs(fleet: Fleet, seed: int, span_s: float, most: int | None = None) -> lis
         for name, training in fleet.training.items()
         for model in range(training.models)
     ]
-    merged: Iterator[Run] = heapq.merge(*streams, key=lambda run: run.at_s)
-    wanted = (
-        itertools.takewhile(lambda run: run.at_s <= span_s, merged)
-        if most is None
-        else itertools.islice(merged, most)
-    )
-    found = list(itertools.islice(wanted, MOST_RUNS + 1))
-    if len(found) > MOST_RUNS:
-        raise UserError(f"that is over the limit of {MOST_RUNS:,} jobs in one run")
-    return found
+    return joined(streams, span_s, most)
 
 
 def surges(fleet: Fleet, seed: int, span_s: float) -> list[tuple[float, str]]:
@@ -53,7 +41,7 @@ def surges(fleet: Fleet, seed: int, span_s: float) -> list[tuple[float, str]]:
     found = []
     for name, service in fleet.inference.items():
         rng = random.Random(f"{seed} {name} surges")
-        for number in range(min(MOST_RUNS, math.ceil(span_s / service.surge_every))):
+        for number in range(min(MOST_JOBS, math.ceil(span_s / service.surge_every))):
             found.append(((number + rng.random()) * service.surge_every, name))
     return sorted(each for each in found if each[0] < span_s)
 
