@@ -19,17 +19,13 @@ from hostler.proto.problems import UserError
 from tests.support.cluster import FOREVER, until
 
 
-def service_bus(cluster):
-    return Bus.open(load(cluster.dir / "run/services.toml").bus, SERVICE_USER, "test")
-
-
 async def test_nats_needs_credentials(cluster, tmp_path):
     url = load(cluster.dir / "run/agent.toml").bus.url
     with pytest.raises(nats.errors.Error, match="Authorization Violation"):
         await nats.connect(url, allow_reconnect=False)
     (tmp_path / "password").write_text("wrong")
     with pytest.raises(UserError, match="NATS refused the password"):
-        async with Bus.open(BusConfig(url, str(tmp_path / "password")), SERVICE_USER, "test"):
+        async with Bus.open(BusConfig(url, password_file=str(tmp_path / "password")), SERVICE_USER, "test"):
             pass
 
 
@@ -41,7 +37,7 @@ async def test_an_agent_cannot_reach_the_ledger(cluster):
         password=(cluster.dir / "secrets/agent-password").read_text().strip(),
         error_cb=errors.put,
     )
-    async with service_bus(cluster) as bus:
+    async with cluster.bus() as bus:
         before = await LedgerStream(bus).last_seq()
         for subject in (subjects.LEDGER_REQUESTS, subjects.ADMISSION, subjects.orders("a"), "$JS.API.INFO"):
             await agent.publish(subject, b"x")
@@ -61,7 +57,7 @@ async def test_an_agent_cannot_reach_the_ledger(cluster):
 
 
 async def test_a_writer_that_has_not_read_the_newest_decision_is_fenced(cluster):
-    async with service_bus(cluster) as bus:
+    async with cluster.bus() as bus:
         with pytest.raises(FencedError):
             await LedgerStream(bus).append(
                 subjects.LEDGER_DECISIONS, Record(id="x", at=0, events=()), after=0
@@ -83,7 +79,7 @@ async def test_a_jobs_variables_stay_out_of_the_ledger_and_are_erased(start):
     until(lambda: not files_with_the_secret(), files_with_the_secret)
 
     # What a crash left between storing the variables and recording the job is erased too.
-    async with service_bus(cluster) as bus:
+    async with cluster.bus() as bus:
         environments, recent = store.environments(bus), f"{int(time.time())}-recent"
         await environments.put("1-orphan", {"API_KEY": "hunter2"})
         await environments.put(recent, {"A": "its job may be on its way"})
@@ -95,10 +91,10 @@ async def test_a_jobs_variables_stay_out_of_the_ledger_and_are_erased(start):
 
 async def test_a_record_of_a_newer_format_stops_a_service_with_the_reason(start):
     cluster = start()
-    async with service_bus(cluster) as bus:
-        await LedgerStream(bus).append(subjects.LEDGER_REQUESTS, Record(format=3, id="x", at=0, events=()))
+    async with cluster.bus() as bus:
+        await LedgerStream(bus).append(subjects.LEDGER_REQUESTS, Record(format=4, id="x", at=0, events=()))
     until(
-        lambda: "it has format 3, and this version of Hostler reads formats 1 to 2" in cluster.said,
+        lambda: "it has format 4, and this version of Hostler reads formats 1 to 3" in cluster.said,
         lambda: cluster.said,
     )
 
@@ -106,7 +102,7 @@ async def test_a_record_of_a_newer_format_stops_a_service_with_the_reason(start)
 async def test_a_hole_in_the_ledger_stops_a_service_with_the_reason(start):
     cluster = start()
     cluster.run(["true"])
-    async with service_bus(cluster) as bus:
+    async with cluster.bus() as bus:
         await bus.client.jetstream().delete_msg("HOSTLER_LEDGER", 3)
     cluster.kill("ranker")
     until(lambda: "ledger record 3 is missing" in cluster.said, lambda: cluster.said)

@@ -17,9 +17,9 @@ import msgspec
 
 from hostler.agent.tenants.board import Posted
 from hostler.agent.tenants.rules import Seat
-from hostler.gateway.usage import usage
+from hostler.gateway.usage import Tally
 from hostler.ledger.apply import apply
-from hostler.ledger.state import State
+from hostler.ledger.state import Span, State
 from hostler.ledger.validate import validate
 from hostler.proto.codec import decode, decode_record
 from hostler.proto.cpus import Learned
@@ -94,7 +94,8 @@ def test_format_2():
     ] == stored["entries"]
     assert [state.guarantees, state.caps] == stored["quotas"]
     assert [
-        [use.name, use.gpu_hours, use.idle_gpu_hours] for use in usage(state, None, state.now).users
+        [use.name, use.gpu_hours, use.idle_gpu_hours]
+        for use in Tally(state.jobs.values(), Span(0, state.now)).usage().users
     ] == stored["use"]
 
 

@@ -2,6 +2,7 @@
 
 import socket
 import stat
+from pathlib import Path
 
 import psutil
 import pytest
@@ -21,7 +22,8 @@ def test_it_listens_on_loopback_only_and_keeps_its_secrets_private(cluster):
     for path in [
         cluster.dir / "token",
         cluster.dir / "run/nats.conf",
-        *(cluster.dir / "secrets").iterdir(),
+        cluster.dir / "run/users.conf",
+        *filter(Path.is_file, (cluster.dir / "secrets").rglob("*")),
     ]:
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
 

@@ -1,10 +1,12 @@
 """A real cluster for a test: `hostler up` as a user runs it, in a directory of its own."""
 
 import contextlib
+import functools
 import http.client
 import json
 import os
 import signal
+import ssl
 import subprocess
 import sys
 import time
@@ -16,7 +18,9 @@ import psutil
 
 from hostler.agent.directory import Status
 from hostler.agent.members import unsettled
+from hostler.bus.connection import SERVICE_USER, Bus
 from hostler.client import Client
+from hostler.proto.config import load
 
 REPO = Path(__file__).parents[2]
 HOSTLER = str(Path(sys.executable).with_name("hostler"))
@@ -60,12 +64,17 @@ class Answer(NamedTuple):
         return json.loads(self.body)
 
 
-def request(url, method, path, body=None, token=None, headers=None):
+def request(url, method, path, body=None, token=None, headers=None, ca_file=None):
     parts = urlsplit(url)
     if not isinstance(body, bytes | None):
         body = json.dumps(body).encode()
     sent = ({"Authorization": f"Bearer {token}"} if token else {}) | (headers or {})
-    with contextlib.closing(http.client.HTTPConnection(parts.hostname, parts.port, timeout=PATIENCE_S)) as c:
+    kind = http.client.HTTPConnection
+    if ca_file:
+        kind = functools.partial(
+            http.client.HTTPSConnection, context=ssl.create_default_context(cafile=ca_file)
+        )
+    with contextlib.closing(kind(parts.hostname, parts.port, timeout=PATIENCE_S)) as c:
         c.request(method, path, body, sent)
         response = c.getresponse()
         return Answer(response.status, response.headers, response.read())
@@ -93,7 +102,8 @@ class Cluster:
         assert self.process.poll() is None, self.said
         self.url = (self.dir / "url").read_text().strip()
         self.token = (self.dir / "token").read_text().strip()
-        self.client = Client(self.url, self.token, retry_s=PATIENCE_S)
+        self.ca_file = str(self.dir / "ca.pem") if self.url.startswith("https") else None
+        self.client = Client(self.url, self.token, retry_s=PATIENCE_S, ca_file=self.ca_file)
         return self
 
     def stop(self):
@@ -156,8 +166,11 @@ class Cluster:
         config = ["--config", self.dir / "run/agent.toml"]
         return self.spawn(directory, "agent", *config, "--name", name, "--dir", self.root / directory, *flags)
 
-    def http(self, method, path, body=None, headers=None):
-        return request(self.url, method, path, body, self.token, headers)
+    def http(self, method, path, body=None, headers=None, token=None):
+        return request(self.url, method, path, body, token or self.token, headers, self.ca_file)
+
+    def bus(self):
+        return Bus.open(load(self.dir / "run/services.toml").bus, SERVICE_USER, "test")
 
     def cli(self, *arguments, **options):
         options = {"env": self.env, "cwd": self.root, "timeout": 2 * PATIENCE_S} | options

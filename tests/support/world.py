@@ -3,21 +3,24 @@
 import pytest
 from msgspec.structs import replace
 
+from hostler.admission import admins, history
 from hostler.admission.policy import admit, cancel
 from hostler.admission.quotas import set_quota
 from hostler.admission.timers import Timers
 from hostler.broker.policy import offer
-from hostler.ledger.apply import apply
+from hostler.ledger import pages
+from hostler.ledger.apply import Accepted, apply
 from hostler.ledger.state import State
 from hostler.ledger.validate import validate
+from hostler.ledger.volumes import describe
 from hostler.placement.allocate import allocate
 from hostler.placement.cpus.allocator import Allocator
 from hostler.proto import events as e
 from hostler.proto.codec import decode_record, encode
-from hostler.proto.config import Config, RankerConfig
+from hostler.proto.config import Config, HistoryConfig, RankerConfig
 from hostler.proto.cpus import CpuControl
 from hostler.proto.job import Answer, Exit, Progress
-from hostler.proto.messages import GpuUse, MemberReport, Report
+from hostler.proto.messages import Caller, GpuUse, MemberReport, Report
 from hostler.proto.node import Gpu, NodeInfo
 from hostler.proto.problems import RefusedError
 from hostler.ranker.order import rank
@@ -57,6 +60,11 @@ def node(
     )
 
 
+def reloaded(state):
+    *entries, last = pages.dump_state(state)
+    return pages.load_state([entry for page in entries for entry in pages.load_entries(page)], last)
+
+
 class World:
     """`settings` are those of the ranker. With a `policy` of None, there is no ranker."""
 
@@ -64,6 +72,7 @@ class World:
         self.state = State()
         self.config = Config(ranker=RankerConfig(policy=policy or "fifo", **settings))
         self.policy = policy
+        self.caller = Caller("ada")
         self.now = 1000.0
         self.progress = {}
         self.polling = set()
@@ -87,7 +96,7 @@ class World:
 
     def admit(self, **fields):
         command = {} if "steps" in fields or "roles" in fields else {"command": "true"}
-        admission = admit(self.state, self.config, "ada", command | fields)
+        admission = admit(self.state, self.config, self.caller, command | fields)
         return admission.bound_to([f"{self.state.seq}-{n}" for n in range(len(admission.envs))])
 
     def refusal(self, **fields):
@@ -111,6 +120,7 @@ class World:
         reports = {
             name: Report(
                 node=n.info,
+                accounts=True,
                 cpu_control=CpuControl(n.info.cpus, weights=True),
                 gpus={gpu.uuid: self.uses.get(gpu.uuid, GpuUse(used_mib=0)) for gpu in n.info.gpus},
                 members={
@@ -211,6 +221,19 @@ class World:
 
     def quota(self, **fields):
         self.write(set_quota(self.state, "ada", fields))
+
+    def set_node(self, name, action, **fields):
+        assert self.write(admins.set_node(self.state, "ada", name, action, fields)) == [Accepted(0)]
+
+    def archive(self, **settings):
+        """One round. Returns what has left the state, as it was read back from its pages."""
+        config = HistoryConfig(**{"recent_jobs": 0, "recent_time": 1} | settings)
+        roots, entries = history.to_archive(self.state, config, self.now)
+        runs = list(history.in_volumes(entries))
+        if roots:
+            self.write(e.Archived(tuple(roots), tuple(describe(f"v{some[0].id}", some) for some in runs)))
+        assert not any(entry.id in self.state.entries for entry in entries)
+        return {entry.id: entry for some in runs for entry in pages.load_entries(pages.dump_entries(some))}
 
     def keep_time(self, now):
         """As an admission that has only just started does."""

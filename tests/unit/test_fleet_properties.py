@@ -6,7 +6,7 @@ import random
 import pytest
 
 from hostler.admission import policy
-from hostler.placement.zones import evacuations
+from hostler.placement.evacuate import evacuations
 from hostler.proto import events as e
 from hostler.proto.problems import RefusedError
 from tests.support.world import World, node

@@ -192,7 +192,7 @@ def test_a_pipelines_fields_are_the_defaults_of_its_steps(world):
         "c": TRUE | {"replicas": 1},
     }
     request = {"steps": steps, "retries": 5, "env": {"A": "1"}, "constraints": ["zone=east"], "team": "t"}
-    spec, envs = policy.admit(world.state, world.config, "ada", request)
+    spec, envs = policy.admit(world.state, world.config, world.caller, request)
     assert [(step.retries, step.team, envs[int(step.env_ref)]) for step in spec.steps] == [
         (1, "t", {"A": "1", "B": "2"}),
         (5, "t", {"A": "1"}),

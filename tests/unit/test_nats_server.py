@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from hostler.local import nats
+from hostler.proto.config import TlsConfig
 from hostler.proto.problems import UserError
 
 
@@ -15,7 +16,9 @@ from hostler.proto.problems import UserError
 )
 def test_the_ledger_is_synced_where_the_server_can_and_the_user_is_told_where_not(version, syncs, warns):
     server = nats.Server("nats-server", version)
-    assert ('"sync_interval": "always"' in server.configuration("127.0.0.1", 1, Path("/s"), "")) == syncs
+    assert (
+        '"sync_interval": "always"' in server.configuration("127.0.0.1", 1, Path("/s"), TlsConfig())
+    ) == syncs
     assert (server.warning is not None) == warns
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from hostler.placement.evacuate import evacuations
 from hostler.placement.orders import order
-from hostler.placement.zones import evacuations
 from hostler.proto import config
 from hostler.proto import events as e
 from hostler.proto.messages import MemberReport, Report

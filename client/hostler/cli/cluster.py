@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from hostler.client import Client
+from hostler.client.discovery import local_clusters
 from hostler.proto.home import ClusterDir, default_dir
 from hostler.proto.problems import UserError
 from hostler.proto.subjects import SERVICES
@@ -31,6 +32,15 @@ Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="RAM to offer; 
 Labels = Annotated[
     list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="Label the node, as in zone=east.")
 ]
+RunningDir = Annotated[
+    Path | None,
+    typer.Option("--dir", metavar="DIR", help="That of `hostler up`.  [default: the one that runs here]"),
+]
+
+
+def running_dir(directory: Path | None) -> ClusterDir:
+    running = [] if directory else list(local_clusters().values())
+    return running[0] if len(running) == 1 else ClusterDir((directory or default_dir()).resolve())
 
 
 def up(
@@ -43,6 +53,9 @@ def up(
     port: Annotated[
         str | None, typer.Option(metavar="N", help="The HTTP port; 0 for any.  [default: 8470]")
     ] = None,
+    tls: Annotated[
+        bool, typer.Option("--tls", help="Encrypt HTTP and NATS, with a certificate of its own.")
+    ] = False,
     emulate_gpus: EmulateGpus = None,
     gpu_memory: GpuMemory = None,
     cpus: Cpus = None,
@@ -65,6 +78,7 @@ def up(
         memory=memory,
         labels=_joined(labels),
     )
+    overrides += ["tls.enabled=true"] * tls
     file = config_file or (home.config if os.path.exists(home.config) else None)
     config = load(file, [*(settings or []), *overrides, *_overrides("gateway", port=port)])
     run_cluster(home, config, _announce, lambda client: _announce(_welcome(client, home)))
@@ -74,6 +88,12 @@ def agent(
     name: Annotated[str | None, typer.Option(help="The node's name.  [default: the host's]")] = None,
     directory: Annotated[
         Path | None, typer.Option("--dir", metavar="DIR", help="Where jobs' output and checkpoints are kept.")
+    ] = None,
+    join: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CODE", help="From `hostler node add`, or - for standard input. It is remembered."
+        ),
     ] = None,
     emulate_gpus: EmulateGpus = None,
     gpu_memory: GpuMemory = None,
@@ -94,7 +114,17 @@ def agent(
         memory=memory,
         labels=_joined(labels),
     )
-    _become("agent", config_file, [*(settings or []), *overrides])
+    overrides = [*(settings or []), *overrides]
+    if join is not None:
+        require_linux()
+        from hostler.agent import joining
+        from hostler.proto.config import load
+
+        home = joining.join(
+            sys.stdin.read(1 << 16) if join == "-" else join, load(config_file, overrides).agent
+        )
+        overrides.append(f"agent.dir={home}")
+    _become("agent", config_file, overrides)
 
 
 def service(
@@ -142,6 +172,8 @@ def _welcome(client: Client, home: ClusterDir) -> str:
         has = f"{gpus or 'no GPUs'}, {count(node.cpus, 'core')}, {format_size(node.memory_mib)} of RAM"
         notes = [f"{node.state}: {node.reason}"] if node.reason else node.notes
         lines += [f"  node   {node.name}: {has}", *(f"         {note}" for note in notes)]
+    if client.url.startswith("https:") and home.ca.exists():
+        lines.append(f"  TLS    on other machines, set HOSTLER_CA_FILE to a copy of {home.ca}")
     has_gpus = any(node.gpus for node in nodes if node.state == "ready")
     lines.append("\nIn another terminal:")
     activate = Path(sys.prefix, "bin/activate")

@@ -1,13 +1,12 @@
 """The command table, and how errors reach the terminal."""
 
+import importlib
 import io
 import sys
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from hostler.cli import cluster, demo, doctor, gpus, groups, history, jobs, loadgen, simulate, submit, teams
 from hostler.cli.terminal import say
 from hostler.client import HostlerError
 from hostler.proto.problems import UserError
@@ -20,12 +19,26 @@ _STYLE: dict[str, Any] = {
     "pretty_exceptions_enable": False,
     "no_args_is_help": True,
 }
-_HELP = {"help_option_names": ["-h", "--help"]}
 
-app = typer.Typer(add_completion=False, context_settings=_HELP, **_STYLE)
-_loadgen = typer.Typer(
-    help="Play a trace or a generated load, on a live cluster or a simulated one.", **_STYLE
-)
+# As MODULE.FUNCTION under hostler.cli. Only the command that is asked for is imported, to start quickly.
+_COMMANDS: list[str | tuple[str, str, list[str]]] = [
+    *("cluster.up", "submit.submit", "submit.run"),
+    *("jobs.jobs", "jobs.show", "jobs.logs", "jobs.wait", "jobs.cancel"),
+    *("groups.rerun", "groups.replicas", "groups.scale"),
+    *("jobs.nodes", "gpus.gpus", "teams.quota", "teams.usage", "history.history", "tokens.whoami"),
+    *("doctor.doctor", "cluster.agent", "cluster.service", "backup.backup", "backup.restore"),
+    ("token", "Give users tokens, and revoke them.", ["tokens.create", "tokens.list_", "tokens.revoke"]),
+    (
+        "node",
+        "Add a machine, or take one out of use.",
+        ["nodes.add", "nodes.drain", "nodes.resume", "nodes.dead", "nodes.remove"],
+    ),
+    (
+        "loadgen",
+        "Play a trace or a generated load, on a live cluster or a simulated one.",
+        ["loadgen.run", "simulate.simulate", "demo.demo", "loadgen.workload"],
+    ),
+]
 
 
 def _print_version(asked: bool) -> None:
@@ -36,7 +49,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _hostler(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -48,30 +60,37 @@ def _hostler(
     """
 
 
-app.command()(cluster.up)
-app.command(cls=submit.JobCommand)(submit.submit)
-app.command(cls=submit.JobCommand)(submit.run)
-_COMMANDS: list[Callable[..., None]] = [
-    *(jobs.jobs, jobs.show, jobs.logs, jobs.wait, jobs.cancel, groups.rerun, groups.replicas, groups.scale),
-    *(jobs.nodes, gpus.gpus, teams.quota, teams.usage, history.history),
-]
-for _command in _COMMANDS:
-    app.command()(_command)
-app.command()(doctor.doctor)
-app.command()(cluster.agent)
-app.command()(cluster.service)
-_loadgen.command()(loadgen.run)
-_loadgen.command(cls=simulate.Command)(simulate.simulate)
-_loadgen.command()(demo.demo)
-_loadgen.command()(loadgen.workload)
-app.add_typer(_loadgen, name="loadgen")
+def _name_of(command: str | tuple[str, str, list[str]]) -> str:
+    return command.partition(".")[2].rstrip("_") if isinstance(command, str) else command[0]
+
+
+def _add(app: typer.Typer, command: str) -> None:
+    """A module's `Command` is the class that parses its arguments."""
+    module, _, function = command.partition(".")
+    found = importlib.import_module(f"hostler.cli.{module}")
+    app.command(_name_of(command), cls=getattr(found, "Command", None))(getattr(found, function))
+
+
+def _app(asked: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}, **_STYLE
+    )
+    app.callback()(_hostler)
+    for command in [each for each in _COMMANDS if [_name_of(each)] == asked] or _COMMANDS:
+        if isinstance(command, str):
+            _add(app, command)
+        else:
+            app.add_typer(group := typer.Typer(help=command[1], **_STYLE), name=command[0])
+            for each in command[2]:
+                _add(group, each)
+    return app
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may be beyond the terminal's encoding
     try:
-        app(prog_name="hostler")
+        _app(sys.argv[1:2])(prog_name="hostler")
     except (HostlerError, UserError) as error:
         say(f"hostler: {error}")
         raise SystemExit(RUN_FAILED if sys.argv[1:2] == ["run"] else 1) from None

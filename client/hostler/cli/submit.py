@@ -27,6 +27,7 @@ _METAVARS = {
     "constraints": "LABEL=VALUE",
     "daily": "TIME=N,...",
     "health": "PATH|tcp",
+    "on_node_loss": "wait|requeue",
 }
 _ONLY_IN_FILES = ("roles", "steps")
 _REPEATABLE = {"after": [], "constraints": ["--constraint"]}
@@ -34,11 +35,11 @@ _OF_GROUPS = {"array", "after", "cron", "overlap", "time_zone", *ServiceOptions.
 _COMMAND_HELP = "A command and its arguments, after all the flags; or a YAML or JSON job file."
 _OTHER_HELP = {
     "workdir": "Where the command runs. The default is the current directory.",
-    "user": "Whose job it is, for fair shares and for ranking. The default is $HOSTLER_USER, or admin.",
+    "user": "For an admin: whose job it is. The default is $HOSTLER_USER, or the token's user.",
 }
 
 
-class JobCommand(TyperCommand):
+class Command(TyperCommand):
     """Flags end where the command begins, so `hostler run python -u x.py` needs no `--`.
 
     They may still follow a job file, as in `hostler submit job.yaml --wait`.

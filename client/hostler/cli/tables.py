@@ -25,7 +25,10 @@ _COLOURS = {
     "cancelled": "dim",
     "ready": "green",
     "unavailable": "yellow",
+    "draining": "yellow",
+    "drained": "yellow",
     "silent": "red",
+    "dead": "red",
 }
 
 

@@ -5,10 +5,11 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar, Unpack
+from urllib.parse import quote
 
 import msgspec
 
-from hostler.client.discovery import discover
+from hostler.client.discovery import authority, discover
 from hostler.client.errors import ApiError, HostlerError
 from hostler.client.transport import Transport
 from hostler.proto import limits
@@ -16,6 +17,7 @@ from hostler.proto.job import JobState
 from hostler.proto.request import JobOptions
 from hostler.proto.views import (
     NEXT_CURSOR_HEADER,
+    Identity,
     Job,
     JobEvent,
     JobEvents,
@@ -26,6 +28,8 @@ from hostler.proto.views import (
     QuotaList,
     Replica,
     ReplicaList,
+    Token,
+    TokenList,
     Usage,
 )
 
@@ -44,9 +48,16 @@ class Client:
     go on thirty times as long once they have had an answer.
     """
 
-    def __init__(self, url: str | None = None, token: str | None = None, *, retry_s: float = 10.0) -> None:
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        retry_s: float = 10.0,
+        ca_file: str | None = None,
+    ) -> None:
         self.url, self.token = discover(url, token)
-        self._transport = Transport(self.url, self.token)
+        self._transport = Transport(self.url, self.token, authority(self.url, ca_file))
         self._retry_s = retry_s
 
     def submit(
@@ -57,7 +68,7 @@ class Client:
         **options: Unpack[JobOptions],
     ) -> Job:
         """Sends only what it is given: unlike the command line, no working directory and no PATH."""
-        key = os.urandom(16).hex() if idempotency_key is None else idempotency_key
+        key = limits.ONCE + os.urandom(16).hex() if idempotency_key is None else idempotency_key
         if not (key.isascii() and key.isprintable()):
             raise ApiError(400, "Idempotency-Key must be printable ASCII", "Idempotency-Key")
         body = {"command": list(command) if isinstance(command, tuple) else command, **options}
@@ -160,6 +171,34 @@ class Client:
     def nodes(self) -> list[Node]:
         return self._call(NodeList, "GET", "/v1/nodes").nodes
 
+    def drain_node(self, name: str, *, reason: str | None = None, gpu: int | None = None) -> Node | None:
+        """Nothing new starts on it or, with `gpu`, on that card. Its jobs run on."""
+        return self._set_node(name, "drain", {"reason": reason, "gpu": gpu})
+
+    def resume_node(self, name: str, *, gpu: int | None = None) -> Node | None:
+        """None for one that was removed, and may now join again."""
+        return self._set_node(name, "resume", {"gpu": gpu})
+
+    def declare_node_dead(self, name: str) -> Node | None:
+        """Only once you know that its jobs are not running."""
+        return self._set_node(name, "dead")
+
+    def remove_node(self, name: str) -> None:
+        self._set_node(name, "remove")
+
+    def whoami(self) -> Identity:
+        return self._call(Identity, "GET", "/v1/whoami")
+
+    def tokens(self) -> list[Token]:
+        return self._call(TokenList, "GET", "/v1/tokens").tokens
+
+    def create_token(self, user: str, *, role: str = "user", teams: Sequence[str] = ()) -> Token:
+        """Only this answer has the `token` itself."""
+        return self._call(Token, "POST", "/v1/tokens", body={"user": user, "role": role, "teams": teams})
+
+    def revoke_token(self, token_id: int) -> None:
+        self._call(TokenList, "POST", f"/v1/tokens/{int(token_id)}/revoke")
+
     def not_ready(self) -> str | None:
         """None if a job could run now, and otherwise why not."""
         try:
@@ -167,6 +206,10 @@ class Client:
         except HostlerError as error:
             return str(error)
         return None
+
+    def _set_node(self, name: str, action: str, body: object = None) -> Node | None:
+        path = f"/v1/nodes/{quote(name, safe='', errors='replace')}/{action}"
+        return next(iter(self._call(NodeList, "POST", path, body=body).nodes), None)
 
     def _listed(self, query: Mapping[str, object], limit: int | None) -> Iterator[Job]:
         left, cursor = math.inf if limit is None else limit, None

@@ -1,4 +1,4 @@
-"""Which cluster to talk to, and with what token."""
+"""Which cluster to talk to, with what token, and whose certificate to trust."""
 
 import contextlib
 import os
@@ -7,13 +7,21 @@ from hostler.client.errors import UnreachableError
 from hostler.proto.home import ClusterDir, default_dir, signposts
 
 
+def authority(url: str, ca_file: str | None) -> str | None:
+    """The certificate to trust, if not the system's. That of a cluster that runs here is known."""
+    if ca_file := ca_file or os.environ.get("HOSTLER_CA_FILE"):
+        return ca_file
+    local = local_clusters().get(url) if url.startswith("https:") else None
+    return str(local.ca) if local and local.ca.exists() else None
+
+
 def discover(url: str | None, token: str | None) -> tuple[str, str]:
     """Arguments come first, then the environment, then a cluster that `hostler up` runs here."""
     url = (url or os.environ.get("HOSTLER_URL") or "").strip().rstrip("/")
     token = (token or os.environ.get("HOSTLER_TOKEN") or "").strip()
     if url and token:
         return url, token
-    local = _local_clusters()
+    local = local_clusters()
     if url:
         # A local cluster's token is sent to that cluster and nowhere else.
         if url not in local:
@@ -29,7 +37,7 @@ def discover(url: str | None, token: str | None) -> tuple[str, str]:
     return url, token or local[url].token.read_text().strip()
 
 
-def _local_clusters() -> dict[str, ClusterDir]:
+def local_clusters() -> dict[str, ClusterDir]:
     """By URL, the default directory first."""
     found: dict[str, ClusterDir] = {}
     if os.name == "posix":

@@ -4,8 +4,10 @@ import contextlib
 import http.client
 import json
 import os
+import ssl
 import time
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
@@ -16,24 +18,47 @@ from hostler.proto.views import Problem
 
 _CONNECT_S = 10
 _ANSWER_S = limits.POLL_S + 30
+# With another gateway to go to, one that hangs is left sooner. One that lives answers 503 within this time.
+_ANSWER_OF_SEVERAL_S = 16
 _TRY_AGAIN = (429, 502, 503, 504)
 
 
-class Transport:
-    """Every request that it is given is safe to repeat."""
+class _Gateway(NamedTuple):
+    url: str
+    host: str
+    port: int | None
+    prefix: str
+    secure: bool
 
-    def __init__(self, url: str, token: str) -> None:
+    @classmethod
+    def parse(cls, url: str) -> "_Gateway":
         try:
             parts = urlsplit(url)
-            self._host, self._port = parts.hostname or "", parts.port
+            host, port = parts.hostname, parts.port
         except ValueError as error:
             raise UnreachableError(f"{url!r} is not a URL: {error}") from None
-        if parts.scheme not in ("http", "https") or not self._host:
+        if parts.scheme not in ("http", "https") or not host:
             raise UnreachableError(f"{url!r} is not a URL such as http://127.0.0.1:8470")
+        return cls(url, host, port, parts.path, parts.scheme == "https")
+
+
+def _trusting(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise UnreachableError(f"cannot use the certificate in {ca_file}: {error.strerror}") from None
+
+
+class Transport:
+    """Every request that it is given is safe to repeat. Of several URLs, it keeps to one until that fails."""
+
+    def __init__(self, urls: str, token: str, ca_file: str | None = None) -> None:
+        self._gateways = [_Gateway.parse(url.strip().rstrip("/")) for url in urls.split(",")]
+        self._gateway = self._gateways[0]
+        self._tls = _trusting(ca_file) if any(each.secure for each in self._gateways) else None
         if not (token.isascii() and token.isprintable()):
             raise UnreachableError("the token has characters that no token has")
-        self._url, self._token = url, token
-        self._prefix, self._secure = parts.path.rstrip("/"), parts.scheme == "https"
+        self._token = token
 
     def request(
         self,
@@ -53,6 +78,7 @@ class Transport:
             except (ApiError, UnreachableError) as error:
                 deadline = deadline or time.monotonic() + retry_s
                 final = isinstance(error, ApiError) and error.status not in _TRY_AGAIN
+                final = final or isinstance(error.__cause__, ssl.SSLCertVerificationError)
                 if final or time.monotonic() + pause_s > deadline:
                     raise
             time.sleep(pause_s)
@@ -68,7 +94,8 @@ class Transport:
         headers: Mapping[str, str] | None = None,
     ) -> Iterator[http.client.HTTPResponse]:
         given = {name: value for name, value in (query or {}).items() if value is not None}
-        target = f"{self._prefix}{path}{'?' if given else ''}{urlencode(given, errors='replace')}"
+        gateway = self._gateway
+        target = f"{gateway.prefix}{path}{'?' if given else ''}{urlencode(given, errors='replace')}"
         sent = {
             "Authorization": f"Bearer {self._token}",
             "Content-Type": "application/json",
@@ -77,23 +104,37 @@ class Transport:
         data = None if body is None else json.dumps(body, default=os.fspath).encode()
         if data and len(data) > limits.BODY_BYTES:
             raise ApiError(413, f"the request is over the limit of {limits.BODY_BYTES // 1024} KiB", "body")
-        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
+        connection = (
+            http.client.HTTPSConnection(gateway.host, gateway.port, timeout=_CONNECT_S, context=self._tls)
+            if gateway.secure
+            else http.client.HTTPConnection(gateway.host, gateway.port, timeout=_CONNECT_S)
+        )
         try:
-            with contextlib.closing(kind(self._host, self._port, timeout=_CONNECT_S)) as connection:
+            with contextlib.closing(connection):
                 connection.connect()
-                connection.sock.settimeout(_ANSWER_S)
+                hurried = len(self._gateways) > 1 and "wait" not in given
+                connection.sock.settimeout(_ANSWER_OF_SEVERAL_S if hurried else _ANSWER_S)
                 connection.request(method, target, data, sent)
                 response = connection.getresponse()
+                if response.status > 500:
+                    self._leave(gateway)
                 if response.status >= 300:
-                    raise self._refusal(response)
+                    raise _refusal(gateway, response)
                 yield response
         except (OSError, http.client.HTTPException) as error:
+            self._leave(gateway)
             why = getattr(error, "strerror", None) or str(error) or type(error).__name__
-            raise UnreachableError(f"cannot reach {self._url}: {why}") from error
+            if isinstance(error, ssl.SSLCertVerificationError):
+                why = f"{error.verify_message}; HOSTLER_CA_FILE names the certificate to trust"
+            raise UnreachableError(f"cannot reach {gateway.url}: {why}") from error
 
-    def _refusal(self, response: http.client.HTTPResponse) -> ApiError:
-        try:
-            problem = msgspec.json.decode(response.read(limits.BODY_BYTES), type=Problem)
-        except msgspec.DecodeError:
-            return ApiError(response.status, f"{self._url} answered {response.status} {response.reason}")
-        return ApiError(response.status, problem.detail, problem.field)
+    def _leave(self, gateway: _Gateway) -> None:
+        self._gateway = self._gateways[self._gateways.index(gateway) - 1]
+
+
+def _refusal(gateway: _Gateway, response: http.client.HTTPResponse) -> ApiError:
+    try:
+        problem = msgspec.json.decode(response.read(limits.BODY_BYTES), type=Problem)
+    except msgspec.DecodeError:
+        return ApiError(response.status, f"{gateway.url} answered {response.status} {response.reason}")
+    return ApiError(response.status, problem.detail, problem.field)

@@ -12,6 +12,7 @@ It is a stored format, because a shim outlives the agent that started it, and th
     cpus          written by the agent: the threads that the job could use now
     finished      made by the job, to say that its work is done
     polls         made by the job, when it first calls should_stop()
+    own/          has those two in their place, if the job has an account of its own
     exit.json     written once nothing of the job is alive
     settled       the ledger has the exit, so only the output is still wanted
     log.N         the output from byte N on
@@ -25,6 +26,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from hostler.agent.accounts import Account
 from hostler.agent.cgroups import Cgroup
 from hostler.proto.files import is_locked, write_atomically
 from hostler.proto.job import Answer, Exit, Launch, MakeWay, Progress, Stop
@@ -39,7 +41,7 @@ class Brief(Struct, frozen=True, kw_only=True):
     """`slots` are the node's cores that are its own, and `cores` all the real ones that it runs on.
 
     For a tenant, `card_mib` is its card's memory, of which a restore leaves `margin_mib` free. Its turns last
-    `turn_s` while there is no plan.
+    `turn_s` while there is no plan. Without an `account` it runs as the agent's. It was ordered at `seq`.
     """
 
     format: int = 1
@@ -57,6 +59,8 @@ class Brief(Struct, frozen=True, kw_only=True):
     margin_mib: int = 0
     turn_s: float = 15.0
     pipeline_dir: str | None = None
+    account: Account | None = None
+    seq: int = 0
 
     @property
     def directories(self) -> set[str]:
@@ -83,8 +87,6 @@ class MemberDir:
         self.lock = path / "lock"
         self.wake = path / "wake"
         self.settled = path / "settled"
-        self.finished = path / "finished"
-        self.polls = path / "polls"
         self.gate = path / "gate"
         self.cpus = path / "cpus"
         self.shim_log = path / "shim.log"
@@ -92,6 +94,10 @@ class MemberDir:
     @property
     def shim_alive(self) -> bool:
         return is_locked(self.lock)
+
+    def marks(self, brief: Brief) -> Path:
+        """Where the job makes its files."""
+        return self.path / "own" if brief.account else self.path
 
     def read(self, kind: type[T]) -> T | None:
         """None if the file is missing, or is what a power cut left of it."""

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 
 from hostler.agent import control, emulator
+from hostler.agent.accounts import Account
 from hostler.agent.directory import MARK_VARIABLE, Brief, MemberDir
 from hostler.proto.cpus import Grant
 from hostler.proto.job import Gang
@@ -47,8 +48,8 @@ def for_job(
         "HOSTLER_CHECKPOINT_DIR": brief.checkpoint_dir,
         "HOSTLER_NODE": node,
         "HOSTLER_PYTHON": sys.executable,
-        "HOSTLER_FINISHED_FILE": str(directory.finished),
-        "HOSTLER_POLLS_FILE": str(directory.polls),
+        "HOSTLER_FINISHED_FILE": str(directory.marks(brief) / "finished"),
+        "HOSTLER_POLLS_FILE": str(directory.marks(brief) / "polls"),
         MARK_VARIABLE: directory.key,
         "CUDA_VISIBLE_DEVICES": ",".join(launch.gpus),
     }
@@ -64,7 +65,19 @@ def for_job(
     if brief.emulator_dir:
         ours[emulator.DIR_VARIABLE] = brief.emulator_dir
         ours[emulator.GATE_VARIABLE] = str(directory.gate)
-    return inherited() | defaults | dict(asked) | ours
+    return _of_the_account(brief.account) | defaults | dict(asked) | ours
+
+
+def _of_the_account(account: Account | None) -> dict[str, str]:
+    if account is None:
+        return inherited()
+    shared = {name: value for name, value in inherited().items() if name != "TMPDIR"}
+    return shared | {
+        "HOME": account.home,
+        "USER": account.name,
+        "LOGNAME": account.name,
+        "SHELL": account.shell,
+    }
 
 
 def _for_torchrun(gang: Gang, gpus: int) -> dict[str, str]:

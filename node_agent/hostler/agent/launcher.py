@@ -1,21 +1,23 @@
 """Starts the shim of one member."""
 
 import asyncio
-import json
+import contextlib
 import os
-import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from hostler.agent import environment
+from hostler.agent.accounts import account_for, let_through
 from hostler.agent.cgroups import Cgroup
 from hostler.agent.cpus.cores import Core
 from hostler.agent.cpus.layout import Place
 from hostler.agent.directory import Brief, MemberDir
+from hostler.agent.shims import Shims
 from hostler.agent.suspend.mover import RESTORE_MARGIN_MIB
-from hostler.proto.config import BrokerConfig
+from hostler.proto.config import AgentConfig, BrokerConfig
 from hostler.proto.cpus import Grant
 from hostler.proto.files import try_lock
 from hostler.proto.job import Launch
@@ -28,14 +30,14 @@ class Launcher:
     slots: Sequence[Core]
     cgroup: Cgroup | None
     checkpoint_root: Path
-    checkpoints_shared: bool
     emulator_dir: Path
-    log_limit_mib: int
-    driver_timeout_s: float
     broker: BrokerConfig
+    config: AgentConfig
     on_news: Callable[[], None]
+    shims: Shims = field(default_factory=Shims)
 
-    def brief(self, key: str, ledger: str, launch: Launch, place: Place) -> Brief:
+    def brief(self, key: str, ledger: str, seq: int, launch: Launch, place: Place) -> Brief:
+        """Raises NoAccountError."""
         cards = [gpu for gpu in self.node.gpus if gpu.uuid in launch.gpus]
         emulated = any(gpu.emulated for gpu in cards)
         checkpoint_dir = str(self.checkpoint_root / ledger / str(launch.home or launch.job))
@@ -47,12 +49,14 @@ class Launcher:
             slots=place.slots,
             cores=place.cores,
             cgroup=self.cgroup and self.cgroup.child(f"hostler-{key}"),
-            log_limit_mib=self.log_limit_mib,
+            log_limit_mib=int(self.config.log_limit),
             emulator_dir=str(self.emulator_dir) if emulated else None,
-            driver_timeout_s=self.driver_timeout_s,
+            driver_timeout_s=float(self.config.driver_timeout),
             card_mib=cards[0].memory_mib if cards and launch.gpu_memory_mib else 0,
             margin_mib=min(RESTORE_MARGIN_MIB, self.broker.reserve // 2),
             turn_s=float(self.broker.turn),
+            account=account_for(launch, self.config),
+            seq=seq,
             pipeline_dir=str(self.checkpoint_root / ledger / str(launch.pipeline))
             if launch.pipeline
             else None,
@@ -62,47 +66,53 @@ class Launcher:
         return frozenset(g.numa for g in self.node.gpus if g.uuid in launch.gpus and g.numa is not None)
 
     def start(
-        self, directory: MemberDir, brief: Brief, grant: Grant | None, asked_env: Mapping[str, str]
-    ) -> "subprocess.Popen[bytes]":
-        for path in brief.directories:
-            Path(path).mkdir(parents=True, exist_ok=True)
+        self,
+        directory: MemberDir,
+        brief: Brief,
+        grant: Grant | None,
+        asked_env: Mapping[str, str],
+        on_news: Callable[[], None],
+    ) -> None:
+        """`on_news` is called when the shim has an answer, and as it ends."""
         directory.path.mkdir(mode=0o700)
+        self._make_directories(directory, brief)
         directory.write(brief)
         os.mkfifo(directory.wake, 0o600)
         env = environment.for_job(directory, brief, grant, asked_env, self.node.name)
-        shim_env = environment.inherited() | {n: v for n, v in os.environ.items() if n.startswith("PYTHON")}
-        # Locked before the shim exists, so there is no moment at which a live shim looks dead.
-        lock = try_lock(directory.lock)
-        assert lock is not None
-        try:
-            with open(os.memfd_create("env"), "w+") as given, directory.shim_log.open("wb") as shim_log:
-                json.dump(env, given)
-                given.seek(0)
-                # Not asyncio's subprocesses: those are killed when the loop closes.
-                shim = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "hostler.agent.shim", str(directory.path)],
-                    env=shim_env,
-                    cwd="/",
-                    stdin=given,
-                    stdout=subprocess.PIPE,
-                    stderr=shim_log,
-                    pass_fds=[lock],
-                    start_new_session=True,
-                )
-        finally:
-            os.close(lock)
-        self._listen_to(shim)
-        return shim
+        with contextlib.ExitStack() as stack:
 
-    def _listen_to(self, shim: "subprocess.Popen[bytes]") -> None:
-        """The shim's standard output becomes readable when it has an answer, and as it ends."""
-        assert shim.stdout is not None
-        pipe, loop = shim.stdout, asyncio.get_running_loop()
+            def closing(descriptor: int | None) -> int:
+                assert descriptor is not None
+                stack.callback(os.close, descriptor)
+                return descriptor
 
-        def readable() -> None:
-            if not os.read(pipe.fileno(), 4096):
-                loop.remove_reader(pipe.fileno())
-                pipe.close()
-            self.on_news()
+            lock, given = closing(try_lock(directory.lock)), closing(os.memfd_create("env"))
+            os.pwrite(given, msgspec.json.encode(env), 0)
+            log = closing(os.open(directory.shim_log, os.O_WRONLY | os.O_CREAT, 0o600))
+            news, tells = os.pipe()
+            _listen(news, on_news)
+            self.shims.start(directory.path, given, closing(tells), log, lock)
 
-        loop.add_reader(pipe.fileno(), readable)
+    def _make_directories(self, directory: MemberDir, brief: Brief) -> None:
+        for path in map(Path, brief.directories):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if brief.account:
+                brief.account.give(path)
+            else:
+                path.mkdir(exist_ok=True)
+        if brief.account:
+            members = directory.path.parent
+            let_through(members.parent, members, directory.path, Path(brief.checkpoint_dir).parent)
+            brief.account.give(directory.marks(brief))
+
+
+def _listen(pipe: int, on_news: Callable[[], None]) -> None:
+    loop = asyncio.get_running_loop()
+
+    def readable() -> None:
+        if not os.read(pipe, 4096):
+            loop.remove_reader(pipe)
+            os.close(pipe)
+        on_news()
+
+    loop.add_reader(pipe, readable)

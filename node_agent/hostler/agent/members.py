@@ -1,11 +1,11 @@
 """The members on this node: started as ordered, adopted after a restart, kept until they are settled."""
 
 import contextlib
+import functools
 import math
 import os
 import shutil
 import signal
-import subprocess
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,19 +15,22 @@ import structlog
 from msgspec.structs import replace
 
 from hostler.agent import exits, output, tree
+from hostler.agent.accounts import NoAccountError
 from hostler.agent.cpus.keeper import Charge
 from hostler.agent.cpus.layout import Claim, Place, lay_out
 from hostler.agent.directory import Brief, MemberDir, Status
+from hostler.agent.lateness import Lateness
 from hostler.agent.launcher import Launcher
 from hostler.agent.tenants.keeper import Lodger
 from hostler.proto.cpus import Grant
 from hostler.proto.job import Exit, Launch, MakeWay, Stop
-from hostler.proto.messages import EXPIRY_S, MemberReport, Order, Orders
+from hostler.proto.messages import MemberReport, Order, Orders
 from hostler.proto.tenants import TenantUse
 from hostler.proto.text import count
 
 log = structlog.get_logger()
 
+LOOK_EVERY_S = 0.2
 # Each exit comes with up to 4 KiB of output. The rest follow in the next report.
 _EXITS_PER_REPORT = 32
 # A node that cannot start jobs frees its room at once, and would draw the whole queue.
@@ -38,7 +41,6 @@ _REST_AFTER_FAULT_S = 30.0
 class _Member:
     directory: MemberDir
     brief: Brief | None = None
-    shim: "subprocess.Popen[bytes] | None" = None
     status: Status | None = None
     stop: Stop | None = None
     make_way: MakeWay | None = None
@@ -63,9 +65,10 @@ class Members:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._members: dict[str, _Member] = {}
-        self._exiting: list[subprocess.Popen[bytes]] = []
+        self._stirred: set[str] = set()
+        self._look_at = 0.0
         self._orders: Orders | None = None
-        self._ordered_at = 0.0
+        self._lateness = Lateness()
         self._fault = ("", -math.inf)
         self._laid_out: tuple[list[Claim], dict[str, Place]] = ([], {})
         self.shim_pids: frozenset[int] = frozenset()
@@ -75,6 +78,8 @@ class Members:
                 self._members[directory.key] = _Member(
                     directory, directory.read(Brief), make_way=directory.read(MakeWay)
                 )
+                if brief := self._members[directory.key].brief:
+                    self._lateness.note(brief.ledger, brief.seq)
                 log.info("adopted", member=directory.key)
             else:
                 shutil.rmtree(directory.path)  # its job never ran, so it can be ordered again
@@ -93,12 +98,9 @@ class Members:
         return reason if time.monotonic() - at < _REST_AFTER_FAULT_S else None
 
     def obey(self, orders: Orders, launcher: Launcher) -> None:
-        # Orders from further back are late ones, unless no others come: then the ledger was restored.
-        last = self._orders
-        recent = time.monotonic() - self._ordered_at < EXPIRY_S
-        if last and recent and orders.ledger == last.ledger and orders.seq < last.seq:
+        if self._lateness.is_late(orders.ledger, orders.seq, time.monotonic()):
             return
-        self._orders, self._ordered_at = orders, time.monotonic()
+        self._orders = orders
         ordered = {order.key for order in orders.members}
         for key, member in list(self._members.items()):
             if key not in ordered and member.exit:
@@ -115,10 +117,14 @@ class Members:
                 elif order.make_way and (may_launch or not order.make_way.resume):
                     self._make_way(self._members[order.key], order.make_way, places.get(order.key))
             elif order.launched or order.stop or (order.launch and may_launch):
-                self._begin(order, orders.ledger, launcher, places.get(order.key))
+                self._begin(order, orders, launcher, places.get(order.key))
 
     def refresh(self) -> None:
-        for member in self._running():
+        """All of them every so often, and in between those whose shims have spoken."""
+        stirred, self._stirred = self._stirred, set()
+        if everyone := time.monotonic() >= self._look_at:
+            self._look_at = time.monotonic() + LOOK_EVERY_S
+        for member in [each for each in self._running() if everyone or each.directory.key in stirred]:
             directory = member.directory
             # In this order: a shim writes its status, then its exit, and then lets go of the lock.
             alive = directory.shim_alive
@@ -126,7 +132,6 @@ class Members:
             member.status = directory.read(Status) or member.status
             if exit or (not alive and (exit := self._clear_up_after_shim(member))):
                 self._end(member, exit)
-        self._exiting = [shim for shim in self._exiting if shim.poll() is None]
         self.shim_pids = frozenset(m.status.shim_pid for m in self._running() if m.status)
 
     def charges(self) -> dict[str, Charge]:
@@ -183,7 +188,7 @@ class Members:
         ordered = {order.key for order in self._orders.members}
         return [member for member in self._running() if member.directory.key not in ordered]
 
-    def _begin(self, order: Order, ledger: str, launcher: Launcher, place: Place | None) -> None:
+    def _begin(self, order: Order, orders: Orders, launcher: Launcher, place: Place | None) -> None:
         member = _Member(MemberDir(self._root / order.key), grant=order.grant)
         self._members[order.key] = member
         if member.directory.path.exists():
@@ -196,12 +201,19 @@ class Members:
         elif order.launch is None or order.env is None or place is None:
             self._end(member, exits.not_started("its stored environment is gone"))
         else:
-            member.brief = launcher.brief(order.key, ledger, order.launch, place)
             try:
-                member.shim = launcher.start(member.directory, member.brief, order.grant, order.env)
+                member.brief = launcher.brief(order.key, orders.ledger, orders.seq, order.launch, place)
+                on_news = functools.partial(self._stir, order.key, launcher)
+                launcher.start(member.directory, member.brief, order.grant, order.env, on_news)
                 log.info("started", member=order.key, job=order.launch.job, cores=member.brief.cores)
+            except NoAccountError as error:
+                self._end(member, exits.not_started(str(error)))
             except OSError as error:
                 self._end(member, exits.node_fault(error))
+
+    def _stir(self, key: str, launcher: Launcher) -> None:
+        self._stirred.add(key)
+        launcher.on_news()
 
     def _share_cores(self, orders: Orders, may_launch: bool, launcher: Launcher) -> dict[str, Place]:
         """For those that run, and then for those that these orders resume or start."""
@@ -247,7 +259,6 @@ class Members:
 
     def _end(self, member: _Member, exit: Exit) -> None:
         member.exit, member.last_lines = exit, output.last_lines(member.directory.path)
-        self._exiting += [member.shim] if member.shim else []
         if exit.cause == "node_fault":
             self._fault = (f"it could not start a job just now ({exit.reason})", time.monotonic())
         log.info("ended", member=member.directory.key, reason=exit.reason)
@@ -290,7 +301,7 @@ class Members:
         in_use = {path for other in self._running() if other.brief for path in other.brief.directories}
         # On shared storage, the next attempt may already be using it from another node.
         for path in (
-            member.brief.directories - in_use if member.brief and not launcher.checkpoints_shared else ()
+            member.brief.directories - in_use if member.brief and not launcher.config.checkpoint_root else ()
         ):
             with contextlib.suppress(OSError):
                 Path(path).rmdir()  # only if the job left it empty

@@ -1,6 +1,7 @@
 """The agent's loop: obey the newest orders, look at the members, and report."""
 
 import asyncio
+import os
 import re
 import shutil
 import time
@@ -10,18 +11,17 @@ import psutil
 import structlog
 from msgspec.structs import replace
 
-from hostler.agent import cgroups, output, retention, setup
+from hostler.agent import cgroups, joining, output, retention, setup
 from hostler.agent.cpus import cores
 from hostler.agent.cpus.keeper import Keeper
 from hostler.agent.gpus import GpuWatch
 from hostler.agent.health import Health
 from hostler.agent.launcher import Launcher
-from hostler.agent.members import Members
+from hostler.agent.members import LOOK_EVERY_S, Members
 from hostler.agent.tenants.keeper import TenantKeeper
 from hostler.proto import subjects
 from hostler.proto.config import AgentConfig
 from hostler.proto.cpus import CpuControl
-from hostler.proto.home import state_home
 from hostler.proto.labels import parse_labels
 from hostler.proto.messages import HEARTBEAT_S, LogChunk, MemberReport, Orders, ReadLog, Report
 from hostler.proto.node import NodeInfo
@@ -33,7 +33,6 @@ from hostler.runtime.process import Process
 
 log = structlog.get_logger()
 
-_LOOK_EVERY_S = 0.2
 _ACCEPTED_WITHIN_S = 5
 _PRUNE_EVERY_S = 60
 _LEAST_DISK_MIB = 32
@@ -42,7 +41,7 @@ _MEMBER_KEY = re.compile(r"[0-9][0-9A-Za-z.-]{0,99}")
 
 async def serve(process: Process) -> None:
     config = process.config.agent
-    home = Path(config.dir or state_home() / "agent").absolute()
+    home = joining.home_of(config)
     agent_id = setup.claim(home)
     members = Members(home / "members")
     watch = GpuWatch(lambda: members.shim_pids)
@@ -68,17 +67,22 @@ async def serve(process: Process) -> None:
     notes = watch.notes + ([containment.note] if containment.note else [])
     if node.cpus > len(machine):
         notes.append(f"its {node.cpus} cores map round onto {len(machine)} real ones")
+    if os.geteuid() == 0 and config.run_as != "user":
+        whose = (
+            "every job runs"
+            if config.run_as == "agent"
+            else "jobs that come with the cluster's own token run"
+        )
+        notes.append(f"{whose} as root; on a shared machine, set agent.run_as=user")
     bell = Bell()
     launcher = Launcher(
         node=node,
         slots=cores.slots_for(machine, node.cpus),
         cgroup=containment.parent,
         checkpoint_root=checkpoint_root,
-        checkpoints_shared=bool(config.checkpoint_root),
         emulator_dir=home / "emulated",
-        log_limit_mib=int(config.log_limit),
-        driver_timeout_s=float(config.driver_timeout),
         broker=process.config.broker,
+        config=config,
         on_news=bell.ring,
     )
     log.info("node", name=node.name, cpus=node.cpus, gpus=len(node.gpus), by=containment.name, notes=notes)
@@ -145,24 +149,26 @@ class Agent:
                     memory_used_mib=(memory.total - memory.available) >> 20,
                     problem=problem,
                     notes=self._notes,
+                    accounts=True,
                 )
                 await bus.publish(subjects.report(name), report)
             until_beat_s = max(0.0, beat_at - time.monotonic())
-            await self._bell.wait(min(until_beat_s, _LOOK_EVERY_S) if self._members.busy else until_beat_s)
+            await self._bell.wait(min(until_beat_s, LOOK_EVERY_S) if self._members.busy else until_beat_s)
 
     def _on_orders(self, orders: Orders, _: str) -> None:
         if orders.agent_id == self._node.agent_id:
             if not self._process.is_ready:
                 self._process.ready()
-            self._orders = orders
+            # Late ones must not push aside those that wait to be obeyed.
+            self._orders = max(orders, self._orders or orders, key=lambda each: each.seq)
             self._bell.ring()
 
     async def _explain_rejection(self) -> None:
         await asyncio.sleep(_ACCEPTED_WITHIN_S)
         if not self._process.is_ready:
             log.warning(
-                "not accepted yet: either placement is not running, or another agent has this node's name. "
-                "A name is free once its node is silent and has no jobs; or choose another with --name",
+                "not accepted yet: placement is not running, this node was removed, or another agent has its "
+                "name. A name is free once its node is silent and has no jobs; or choose another with --name",
                 name=self._node.name,
             )
 

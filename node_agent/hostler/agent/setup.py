@@ -38,11 +38,14 @@ def kept_name(home: Path) -> str:
     return (home / "name").read_text().strip() if (home / "name").exists() else ""
 
 
+def wanted_name(config: AgentConfig, home: Path) -> str:
+    host = re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().split(".")[0])[:63]
+    return config.name or kept_name(home) or host or "node"
+
+
 def node_name(config: AgentConfig, home: Path, has_jobs: bool) -> str:
     """It is kept, because the ledger knows a node's jobs by it and a host's name can change."""
-    kept = kept_name(home)
-    host = re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().split(".")[0])[:63]
-    name = config.name or kept or host or "node"
+    kept, name = kept_name(home), wanted_name(config, home)
     if name != kept:
         if kept and has_jobs:
             raise UserError(f"this node has jobs as {kept!r}, so it cannot become {name!r} until they end")
@@ -54,7 +57,7 @@ def address(config: Config) -> str:
     """Unless it is set, the address from which this machine reaches NATS. Nothing is sent to find it."""
     if config.agent.address:
         return config.agent.address
-    url = urlsplit(config.bus.url)
+    url = urlsplit(config.bus.url.split(",")[0])
     try:
         found = socket.getaddrinfo(url.hostname, url.port or 4222, type=socket.SOCK_DGRAM)
         family, kind, _, _, server = min(found, key=lambda each: each[0] != socket.AF_INET)

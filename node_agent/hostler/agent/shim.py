@@ -1,4 +1,4 @@
-"""The parent of one member's processes: `python -m hostler.agent.shim DIRECTORY`.
+"""The parent of one member's processes.
 
 It needs neither the agent nor the bus. It keeps the output, reads progress, enforces the limits, makes way
 when told to, and records the exit only when every descendant is dead.
@@ -9,23 +9,22 @@ job's environment comes on standard input, so that it is never kept on the node'
 
 import contextlib
 import ctypes
-import json
 import math
 import os
 import resource
 import select
 import selectors
-import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from hostler.agent import control, exits, tree
 from hostler.agent.directory import Brief, MemberDir, Outgrown, Status
+from hostler.agent.execute import execute
 from hostler.agent.output import CHUNK_BYTES, OutputWriter
 from hostler.agent.progress.reader import ProgressReader
 from hostler.agent.progress.signs import epochs_in
@@ -37,9 +36,11 @@ from hostler.proto.job import Answer, Cause, Exit, Gang, MakeWay, Stop
 from hostler.proto.pattern import Pattern
 from hostler.proto.units import format_duration
 
-_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _LOOK_EVERY_S = 0.25
+_FIRST_LOOK_S = 0.1
 _DRAIN_READS = 8
 _WAIT_THAT_COUNTS_S = 1.0
 _LONGEST_EXTENSION_S = 3600.0
@@ -49,6 +50,7 @@ class Shim:
     def __init__(self, directory: MemberDir, brief: Brief) -> None:
         self._directory = directory
         self._brief = brief
+        self._marks = directory.marks(brief)
         self._launch = launch = brief.launch
         self._writer = OutputWriter(directory.path, brief.log_limit_mib << 20)
         self._reader = ProgressReader(
@@ -95,11 +97,9 @@ class Shim:
             return exits.port_taken(port)
         if gang and gang.rank == 0 and (taken := self._open_ports(gang, env)):
             return exits.port_taken(taken)
-        command = self._launch.command
-        shell = shutil.which("bash") or "/bin/sh"
-        argv = [shell, "-c", command] if isinstance(command, str) else list(command)
         try:
-            if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+            _prctl(_PR_SET_NAME, b"hostler-shim", 0, 0, 0)
+            if _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
                 raise OSError(ctypes.get_errno(), "cannot become a subreaper")
             if self._brief.cgroup:
                 self._brief.cgroup.create(self._brief.cores, self._launch.memory_mib)
@@ -111,28 +111,13 @@ class Shim:
         if self._tenancy:
             launch = self._launch
             env |= caps.variables(
-                command, self._brief.workdir, env, launch.gpu_memory_mib, self._brief.card_mib
+                launch.command, self._brief.workdir, env, launch.gpu_memory_mib, self._brief.card_mib
             )
             if exit := self._await_room(self._tenancy):
                 return exit
-        try:
-            job = subprocess.Popen(
-                argv,
-                env=env,
-                cwd=self._brief.workdir,
-                stdin=subprocess.DEVNULL,
-                stdout=self._job_output,
-                stderr=self._job_output,
-                start_new_session=True,
-                preexec_fn=self._confine,
-            )
-        except OSError as error:
-            if error.filename is None:  # the fork failed
-                return exits.node_fault(error)
-            return exits.not_executed(self._brief, argv[0], error)
-        except subprocess.SubprocessError:
-            return exits.node_fault("it cannot enter its cgroup")
-        self._pid = job.pid
+        if isinstance(started := execute(self._brief, env, self._job_output), Exit):
+            return started
+        self._pid = started
         with contextlib.suppress(OSError, ValueError):  # for the connections of a large gang
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         if self._tenancy:
@@ -144,7 +129,6 @@ class Shim:
         if self._control:
             self._control.hear_out()
         assert self._returncode is not None
-        job.returncode = self._returncode
         if self._cause is None and self._brief.cgroup and self._brief.cgroup.oom_kills():
             self._cause = "out_of_memory"
         self._finish_output()
@@ -202,24 +186,12 @@ class Shim:
             cause = "time_limit" if self._stop_cause == "time_limit" else "preempted"
         elif cause is None and not ended_itself:
             cause = self._stop_cause
-        said_so = self._returncode == 0 and self._directory.finished.exists()
+        said_so = self._returncode == 0 and os.path.lexists(self._marks / "finished")
         return "finished" if said_so and cause in (None, "preempted") else cause
-
-    def _confine(self) -> None:
-        """Runs in the job's process, before exec."""
-        signal.set_wakeup_fd(-1)
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        if self._brief.cgroup:
-            self._brief.cgroup.enter()
-        # If the node runs out of RAM, jobs that named no size go first, and Hostler itself last.
-        with contextlib.suppress(OSError):
-            Path("/proc/self/oom_score_adj").write_text("500" if self._launch.memory_asked else "1000")
 
     def _watch(self) -> None:
         """Returns when the command has ended, or when it is time to kill it."""
-        look_at = 0.0
+        look_at = time.monotonic() + _FIRST_LOOK_S
         while True:
             woken = False
             for key, _ in self._selector.select(max(0.0, min(look_at, self._kill_at) - time.monotonic())):
@@ -298,7 +270,7 @@ class Shim:
     def _stop_at_time_limit(self) -> Stop:
         """A signal that the job did not ask for would end it before `should_stop()` let it save."""
         stop = self._launch.stop
-        polls = self._control.polls if self._control else self._directory.polls.exists()
+        polls = self._control.polls if self._control else os.path.lexists(self._marks / "polls")
         return Stop(None, stop.grace_s) if polls and not self._launch.signal_asked else stop
 
     def _begin_stop(self, cause: Cause, stop: Stop) -> None:
@@ -414,14 +386,12 @@ class Shim:
         self._signalled = "cancelled" if number == signal.SIGINT else "stopped"
 
 
-def main() -> None:
-    directory = MemberDir(Path(sys.argv[1]))
+def main(path: Path) -> None:
+    directory = MemberDir(path)
     brief = directory.read(Brief)
     assert brief is not None
-    with sys.stdin as given:
-        env = json.load(given)
-    os.close(0)
-    os.open(os.devnull, os.O_RDONLY)
+    env = msgspec.json.decode(os.read(0, os.fstat(0).st_size))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     exit = Shim(directory, brief).run(env)
     for _ in range(100):
         if brief.cgroup is None or brief.cgroup.remove():
@@ -433,7 +403,3 @@ def main() -> None:
         except OSError:  # the disk is full, and this is the only record of how the job ended
             time.sleep(1)
     return None
-
-
-if __name__ == "__main__":
-    main()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import secrets
+import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
@@ -49,32 +50,40 @@ def as_bus_errors(doing: str) -> Iterator[None]:
 
 
 class Bus:
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, config: BusConfig) -> None:
+        self._url = config.url
+        self.replicas = config.replicas
         self.client = Client()
         self.connected_at = time.monotonic()
         self.reconnected = False
-        self._id = secrets.token_hex(8)
+        self.id = secrets.token_hex(8)
         self._questions = itertools.count()
         self._awaited: dict[str, asyncio.Future[bytes]] | None = None
         self._answering: set[asyncio.Task[None]] = set()
         self._last_error = ""
         self._refused = asyncio.Event()
+        self._refusal = ""
 
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, config: BusConfig, user: str, name: str) -> AsyncIterator["Bus"]:
-        """Waits for the server for as long as it takes, now and after every loss of it."""
-        bus = cls(config.url)
+        """Waits for the server for as long as it takes, now and after every loss of it.
+
+        `user` is the default for `bus.user`.
+        """
+        bus, user, urls = cls(config), config.user or user, [url.strip() for url in config.url.split(",")]
+        password = read_secret(config.password_file, "bus.password_file")
         connecting = asyncio.ensure_future(
             bus.client.connect(
-                config.url,
+                urls[0] if len(urls) == 1 else urls,
+                tls=_tls(config, urls),
                 name=name,
                 user=user,
-                password=read_secret(config.password_file, "bus.password_file"),
+                password=password,
                 max_reconnect_attempts=-1,
                 reconnect_time_wait=0.25,  # type: ignore[arg-type]
-                ping_interval=5,
+                # With another server to go to, one that hangs is soon left.
+                ping_interval=5 if len(urls) == 1 else 2,
                 error_cb=bus._on_error,
                 reconnected_cb=bus._on_reconnect,
             )
@@ -83,7 +92,10 @@ class Bus:
         try:
             await asyncio.wait([connecting, refused], return_when=asyncio.FIRST_COMPLETED)
             if refused.done():
-                raise UserError(f"NATS refused the password in {config.password_file} for the user {user!r}")
+                raise UserError(
+                    bus._refusal
+                    or f"NATS refused the password in {config.password_file} for the user {user!r}"
+                )
             try:
                 connecting.result()
             except nats.errors.Error as error:
@@ -179,7 +191,7 @@ class Bus:
         self.require_connection()
         with as_bus_errors(f"node {node}"):
             awaited = await self._node_replies()
-            reply_to = subjects.node_reply(node, self._id, str(next(self._questions)))
+            reply_to = subjects.node_reply(node, self.id, str(next(self._questions)))
             awaited[reply_to] = reply = asyncio.get_running_loop().create_future()
             try:
                 await self.client.publish(subject, encode(message), reply=reply_to)
@@ -198,12 +210,15 @@ class Bus:
                 if (reply := awaited.get(raw.subject)) and not reply.done():
                     reply.set_result(raw.data)
 
-            await self.client.subscribe(subjects.node_reply("*", self._id, "*"), cb=receive)
+            await self.client.subscribe(subjects.node_reply("*", self.id, "*"), cb=receive)
         return self._awaited
 
     async def _on_error(self, error: Exception) -> None:
         text = str(error) or type(error).__name__
         if "authorization violation" in text.lower():
+            self._refused.set()
+        elif isinstance(error, ssl.SSLCertVerificationError | nats.errors.SecureConnWantedError):
+            self._refusal = f"bus.url: {self._url} cannot be trusted ({text}); see bus.ca_file"
             self._refused.set()
         if text != self._last_error:
             self._last_error = text
@@ -214,6 +229,16 @@ class Bus:
         self.reconnected = True
         self._last_error = ""
         log.info("connected to NATS again")
+
+
+def _tls(config: BusConfig, urls: list[str]) -> ssl.SSLContext | None:
+    """With a context, nats-py sends nothing to a server that does not offer TLS."""
+    if not config.ca_file and not any(url.startswith("tls://") for url in urls):
+        return None
+    try:
+        return ssl.create_default_context(cafile=config.ca_file or None)
+    except OSError as error:
+        raise UserError(f"bus.ca_file: cannot use {config.ca_file}: {error.strerror}") from None
 
 
 def checked_size(data: bytes) -> bytes:

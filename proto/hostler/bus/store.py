@@ -5,12 +5,13 @@ key, and its purge does not overwrite the value on disk.
 """
 
 import contextlib
+import json
 from typing import Any, Generic, TypeVar
 
 from nats.js import api
 from nats.js.errors import NotFoundError
 
-from hostler.bus.connection import Bus, as_bus_errors, checked_size
+from hostler.bus.connection import Bus, BusError, as_bus_errors, checked_size
 from hostler.bus.stream import TIMEOUT_S, ensure_stream
 from hostler.proto import limits, subjects
 from hostler.proto.codec import decode, encode
@@ -24,42 +25,57 @@ class Store(Generic[T]):
     def __init__(self, bus: Bus, name: str, kind: type[T], **bounds: Any) -> None:
         self._bus = bus
         self._js = bus.client.jetstream(timeout=TIMEOUT_S)
-        self._name = name
+        self.name = name
         self._stream = f"HOSTLER_{name.upper()}"
-        self._kind = kind
+        self.kind = kind
         self._bounds = bounds
 
     async def ensure(self) -> None:
-        every_key = [subjects.store(self._name, ">")]
+        every_key = [subjects.store(self.name, ">")]
         await ensure_stream(self._bus, self._stream, subjects=every_key, **self._bounds)
 
     async def put(self, key: str, value: T) -> None:
         self._bus.require_connection()
-        with as_bus_errors(f"storing {self._name}"):
-            await self._js.publish(subjects.store(self._name, key), checked_size(encode(value)))
+        with as_bus_errors(f"storing {self.name}"):
+            await self._js.publish(subjects.store(self.name, key), checked_size(encode(value)))
 
     async def get(self, key: str) -> T | None:
         self._bus.require_connection()
-        with as_bus_errors(f"reading {self._name}"):
+        with as_bus_errors(f"reading {self.name}"):
             try:
-                message = await self._js.get_last_msg(self._stream, subjects.store(self._name, key))
+                message = await self._js.get_last_msg(self._stream, subjects.store(self.name, key))
             except NotFoundError:
                 return None
-            return decode(message.data or b"", self._kind)
+            return decode(message.data or b"", self.kind)
 
     async def erase(self, key: str) -> None:
         self._bus.require_connection()
-        with as_bus_errors(f"erasing {self._name}"), contextlib.suppress(NotFoundError):
-            message = await self._js.get_last_msg(self._stream, subjects.store(self._name, key))
+        with as_bus_errors(f"erasing {self.name}"), contextlib.suppress(NotFoundError):
+            message = await self._js.get_last_msg(self._stream, subjects.store(self.name, key))
             await self._js.delete_msg(self._stream, message.seq or 0)
 
-    async def keys(self) -> list[str]:
-        """At most 100,000, which is the server's page."""
+    async def drop(self, pattern: str) -> None:
+        """Every key that matches. It is quicker than `erase`, and overwrites nothing."""
         self._bus.require_connection()
-        with as_bus_errors(f"listing {self._name}"):
-            info = await self._js.stream_info(self._stream, subjects_filter=subjects.store(self._name, ">"))
-        prefix = subjects.store(self._name, "")
-        return [subject.removeprefix(prefix) for subject in info.state.subjects or ()]
+        with as_bus_errors(f"dropping {self.name}"):
+            await self._js.purge_stream(self._stream, subject=subjects.store(self.name, pattern))
+
+    async def keys(self) -> list[str]:
+        """The server gives them a page at a time, which nats-py does not know."""
+        found: list[str] = []
+        while True:
+            self._bus.require_connection()
+            question = json.dumps({"subjects_filter": subjects.store(self.name, ">"), "offset": len(found)})
+            with as_bus_errors(f"listing {self.name}"):
+                reply = await self._bus.client.request(
+                    f"{api.DEFAULT_PREFIX}.STREAM.INFO.{self._stream}", question.encode(), TIMEOUT_S
+                )
+            if "error" in (page := json.loads(reply.data)):
+                raise BusError(f"listing {self.name}: {page['error'].get('description')}")
+            found += (more := page["state"].get("subjects") or ())
+            if not more or len(found) >= page.get("total", 0):
+                prefix = subjects.store(self.name, "")
+                return [subject.removeprefix(prefix) for subject in found]
 
 
 def environments(bus: Bus) -> Store[dict[str, str]]:

@@ -27,16 +27,20 @@ class FencedError(Exception):
 
 
 async def ensure_stream(bus: Bus, name: str, **settings: Any) -> None:
-    """Creates a stream unless it exists, waiting for the server if need be."""
+    """Creates a stream unless it exists, and gives it more replicas if it has too few. It waits for that."""
     js = bus.client.jetstream(timeout=TIMEOUT_S)
     while True:
         try:
             bus.require_connection()
             with as_bus_errors(f"opening {name}"):
                 try:
-                    await js.stream_info(name)
+                    has = (await js.stream_info(name)).config
                 except NotFoundError:
-                    await js.add_stream(name=name, storage=api.StorageType.FILE, **settings)
+                    storage = api.StorageType.FILE
+                    await js.add_stream(name=name, storage=storage, num_replicas=bus.replicas, **settings)
+                else:
+                    if (has.num_replicas or 1) < bus.replicas:
+                        await js.update_stream(has, num_replicas=bus.replicas)
             return
         except BusError as error:
             log.warning("waiting for JetStream", error=str(error))
@@ -70,13 +74,34 @@ class LedgerStream:
         return ack.seq
 
     async def last_seq(self) -> int:
-        """0 if the stream is gone."""
+        return (await self.span())[1]
+
+    async def span(self) -> tuple[int, int]:
+        """The first and the last sequence that it holds. Both are 0 if the stream is gone."""
         self.bus.require_connection()
         with as_bus_errors("reading the ledger's length"):
             try:
-                return (await self._js.stream_info(_NAME)).state.last_seq
+                info = await self._js.stream_info(_NAME)
             except NotFoundError:
-                return 0
+                return 0, 0
+        # While the replicas have no leader, any of them answers, with what it happens to have.
+        if info.cluster and info.cluster.replicas and not info.cluster.leader:
+            raise BusError("the ledger's replicas have no leader")
+        return info.state.first_seq, info.state.last_seq
+
+    async def read(self, seq: int) -> bytes | None:
+        self.bus.require_connection()
+        with as_bus_errors("reading a record"):
+            try:
+                return (await self._js.get_msg(_NAME, seq)).data or b""
+            except NotFoundError:
+                return None
+
+    async def trim(self, below: int) -> None:
+        assert below > 1, "NATS takes 0 for everything"
+        self.bus.require_connection()
+        with as_bus_errors("trimming the ledger"):
+            await self._js.purge_stream(_NAME, seq=below)
 
     @contextlib.asynccontextmanager
     async def reading(self, first_seq: int, handle: Callable[[int, str, bytes], None]) -> AsyncIterator[None]:

@@ -40,10 +40,14 @@ def decode(data: bytes, kind: type[T]) -> T:
 
 def decode_record(data: bytes) -> Record:
     fields = _unpack(data)
+    check_format(fields)
+    return _convert(fields, Record)
+
+
+def check_format(fields: object) -> None:
     found = fields.get("format") if isinstance(fields, dict) else None
     if found not in range(1, FORMAT + 1):
         raise DecodeError(f"it has format {found}, and this version of Hostler reads formats 1 to {FORMAT}")
-    return _convert(fields, Record)
 
 
 def _unpack(data: bytes) -> Any:

@@ -20,6 +20,9 @@ from hostler.proto.units import format_duration, format_size, parse_duration, pa
 CpuPolicy = Literal["adaptive", "shared", "even", "static"]
 
 
+_Host = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._:-]{0,253}\Z", title="a host name or an IP address")]
+
+
 class Mib(int):
     """A size, written with a unit."""
 
@@ -30,13 +33,24 @@ class Seconds(float):
 
 class BusConfig(Struct, frozen=True):
     url: str = "nats://127.0.0.1:4222"
+    user: str = ""
     password_file: str = ""
+    ca_file: str = ""
+    replicas: Annotated[int, Meta(ge=1, le=5)] = 1
 
 
 class NatsConfig(Struct, frozen=True):
     server: str = ""
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    shared_password: bool = True
+
+
+class TlsConfig(Struct, frozen=True):
+    enabled: bool = False
+    name: _Host = ""
+    cert_file: str = ""
+    key_file: str = ""
 
 
 class GatewayConfig(Struct, frozen=True):
@@ -44,12 +58,22 @@ class GatewayConfig(Struct, frozen=True):
     port: Annotated[int, Meta(ge=0, le=65535)] = 8470
     token_file: str = ""
     max_requests: Annotated[int, Meta(ge=1)] = 512
+    user_rate: Annotated[int, Meta(ge=1)] = 100
 
 
 class AdmissionConfig(Struct, frozen=True):
     default_memory: Mib = Mib(1024)
     default_grace: Seconds = Seconds(30)
     max_pending: Annotated[int, Meta(ge=1)] = 200_000
+    max_per_user: Annotated[int, Meta(ge=1)] = 50_000
+    ledger_dir: str = ""
+
+
+class HistoryConfig(Struct, frozen=True):
+    recent_jobs: Annotated[int, Meta(ge=0)] = 10_000
+    recent_time: Seconds = Seconds(600)
+    retention: Seconds = Seconds(400 * 86400)
+    snapshot_events: Annotated[int, Meta(ge=10)] = 20_000
 
 
 class RankerConfig(Struct, frozen=True):
@@ -66,6 +90,7 @@ class PlacementConfig(Struct, frozen=True):
     static_cpus: Annotated[int, Meta(ge=1, le=limits.CPUS)] = 4
     borrowing: bool = True
     give_back: Seconds = Seconds(60)
+    node_loss: Seconds = Seconds(60)
     zone_silence: Seconds = Seconds(600)
     idle_after: Seconds = Seconds(60)
 
@@ -78,9 +103,7 @@ class BrokerConfig(Struct, frozen=True):
 
 class AgentConfig(Struct, frozen=True):
     name: Annotated[str, Meta(pattern=rf"^\Z|{NODE_NAME}", title="up to 63 letters, digits, - and _")] = ""
-    address: Annotated[
-        str, Meta(pattern=r"^[A-Za-z0-9._:-]{0,253}\Z", title="a host name or an IP address")
-    ] = ""
+    address: _Host = ""
     dir: str = ""
     labels: Annotated[str, Meta(title='text such as "zone=east,disk=nvme"')] = ""
     cpus: Annotated[int, Meta(ge=0, le=limits.CPUS)] = 0
@@ -90,6 +113,8 @@ class AgentConfig(Struct, frozen=True):
     gpu_memory: Mib = Mib(16 * 1024)
     gpu_model: Annotated[str, Meta(pattern=r"^[ -~]{1,63}\Z", title="1 to 63 ASCII characters")] = "Stand-in"
     containment: Literal["auto", "cgroup2", "cgroup1", "subreaper"] = "auto"
+    run_as: Literal["auto", "user", "agent"] = "auto"
+    allow_root: bool = False
     checkpoint_root: str = ""
     suspend: bool = True
     driver_timeout: Seconds = Seconds(10)
@@ -107,8 +132,10 @@ class LogConfig(Struct, frozen=True):
 class Config(Struct, frozen=True):
     bus: BusConfig = field(default_factory=BusConfig)
     nats: NatsConfig = field(default_factory=NatsConfig)
+    tls: TlsConfig = field(default_factory=TlsConfig)
     gateway: GatewayConfig = field(default_factory=GatewayConfig)
     admission: AdmissionConfig = field(default_factory=AdmissionConfig)
+    history: HistoryConfig = field(default_factory=HistoryConfig)
     ranker: RankerConfig = field(default_factory=RankerConfig)
     placement: PlacementConfig = field(default_factory=PlacementConfig)
     broker: BrokerConfig = field(default_factory=BrokerConfig)
@@ -124,6 +151,7 @@ SETTINGS: dict[str, Any] = {
 
 _LEAST: dict[str, Mib | Seconds] = {
     "admission.default_memory": Mib(1),
+    "history.recent_time": Seconds(1),
     "ranker.max_wait": Seconds(1),
     "agent.driver_timeout": Seconds(1),
     "placement.node_silence": Seconds(3),
@@ -134,8 +162,8 @@ _LEAST: dict[str, Mib | Seconds] = {
 }
 
 
-def load(path: Path | None = None, overrides: Iterable[str] = ()) -> Config:
-    config = Config()
+def load(path: Path | None = None, overrides: Iterable[str] = (), defaults: Config | None = None) -> Config:
+    config = defaults or Config()
     if path is not None:
         for name, value in _read_file(path).items():
             try:

@@ -4,10 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hostler.proto.job import Answer, Exit, JobSpec, MakeWay, Member, Progress, Stop
+from hostler.proto.job import Answer, Exit, JobSpec, JobState, MakeWay, Member, Progress, Stop
 from hostler.proto.node import NodeInfo
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Submitted(Struct, frozen=True, tag="submitted"):
@@ -64,6 +64,64 @@ class QuotaSet(Struct, frozen=True, tag="quota_set"):
     name: str
     gpus: int | None
     by: str
+
+
+class TokenIssued(Struct, frozen=True, tag="token_issued"):
+    """`digest` is the token's SHA-256. The token itself is kept nowhere."""
+
+    digest: str
+    user: str
+    admin: bool
+    teams: tuple[str, ...]
+    by: str
+
+
+class TokenRevoked(Struct, frozen=True, tag="token_revoked"):
+    token: int
+    by: str
+
+
+NodeAction = Literal["drain", "resume", "dead", "remove"]
+
+
+class NodeSet(Struct, frozen=True, tag="node_set"):
+    """What an admin does about a node or, with `gpu`, about the card of that UUID."""
+
+    node: str
+    action: NodeAction
+    by: str
+    why: str = ""
+    gpu: str | None = None
+
+
+class Volume(Struct, frozen=True, kw_only=True):
+    """One stored run of finished entries, and enough about them to pass it over in a search.
+
+    The last of them ended by `until`. `users` and `groups` are None where there are too many to list.
+    """
+
+    name: str
+    entries: int
+    first: int
+    last: int
+    until: float
+    states: frozenset[JobState]
+    kinds: frozenset[str]
+    users: frozenset[str] | None
+    groups: frozenset[int] | None
+
+
+class Archived(Struct, frozen=True, tag="archived"):
+    """The `roots`, with all that they made, are stored in the `volumes` and leave the state."""
+
+    roots: tuple[int, ...]
+    volumes: tuple[Volume, ...]
+
+
+class Expired(Struct, frozen=True, tag="expired"):
+    """The volumes whose entries had all ended `before` this time are forgotten."""
+
+    before: float
 
 
 class Takeover(Struct, frozen=True, tag="takeover"):
@@ -191,15 +249,25 @@ class GivenUp(Struct, frozen=True, tag="given_up"):
 
 
 class Evacuated(Struct, frozen=True, tag="evacuated"):
-    """The job leaves a zone that is lost, unconfirmed. If `afresh`, it leaves its checkpoints behind."""
+    """The job leaves, unconfirmed, a `zone` that is lost or else one `node`.
+
+    If `afresh`, it leaves its checkpoints behind.
+    """
 
     job: int
     attempt: int
     zone: str
     afresh: bool
+    node: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"zone {self.zone}" if self.zone else f"node {self.node}"
 
 
-Request = Submitted | CancelRequested | Scaled | Fired | Rerun | QuotaSet
+Change = CancelRequested | Scaled | Fired | Rerun
+Upkeep = QuotaSet | TokenIssued | TokenRevoked | NodeSet | Archived | Expired
+Request = Submitted | Change | Upkeep
 Fact = NodeJoined | NodeFellSilent | Launched | Progressed | Answered | Exited | Checked | Idled
 Booking = Started | Resumed | Held | Released | Preempted
 Remedy = GivenUp | Evacuated

@@ -6,11 +6,13 @@ import os
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes, *, durable: bool = False) -> None:
-    """Readers see the old content or the new. Only the owner can read it."""
+def write_atomically(path: Path, data: bytes, *, durable: bool = False, public: bool = False) -> None:
+    """Readers see the old content or the new. Unless it is `public`, only the owner can read it."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            if public:
+                os.fchmod(file.fileno(), 0o644)
             file.write(data)
             if durable:
                 file.flush()

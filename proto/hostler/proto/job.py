@@ -1,6 +1,6 @@
 """A job as admission stores it, and what is said about its attempts.
 
-These types are part of the stored format: add fields only with defaults, and rename none.
+These types are part of the stored format: add fields only with defaults, rename none, and change no default.
 """
 
 from enum import StrEnum
@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from hostler.proto.groups import ArraySpec, Check, ScheduleSpec, ServiceSpec
 from hostler.proto.labels import Constraint
-from hostler.proto.request import Preempt
+from hostler.proto.request import OnNodeLoss, Preempt
 
 # How a member can be counted on to give its room back. One that is suspended keeps its RAM.
 Yields = Literal["suspend", "requeue"] | None
@@ -27,10 +27,13 @@ class JobState(StrEnum):
 
     @property
     def finished(self) -> bool:
-        return self in (JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
+        return self in _FINISHED
 
 
-class Shape(Struct, frozen=True, kw_only=True, cache_hash=True):
+_FINISHED = frozenset([JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED])
+
+
+class Shape(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):
     """What one member needs of one node. `cpus` is None for "auto"."""
 
     gpus: int = 0
@@ -45,7 +48,7 @@ class Shape(Struct, frozen=True, kw_only=True, cache_hash=True):
         return self.cpus or 1
 
 
-class Role(Struct, frozen=True, kw_only=True):
+class Role(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`count` members that run one command, each on a node of its own.
 
     Those of a `helper` role come last, may share nodes, and are stopped once the others have ended.
@@ -59,11 +62,12 @@ class Role(Struct, frozen=True, kw_only=True):
     helper: bool = False
 
 
-class JobSpec(Struct, frozen=True, kw_only=True):
+class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """With a `schedule`, `steps`, an `array` or a `service`, in that order, it stands for a group of jobs.
 
     `after` are the ids that it waits for. In a step, they are the positions of earlier steps.
     A job of the `kind` "service" is one replica. With `named_roles`, every member has a port of its own.
+    One that is `personal` came with a user's own token, and not with the cluster's.
     """
 
     name: str
@@ -88,6 +92,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     check: Check | None = None
     steps: tuple["JobSpec", ...] = ()
     schedule: ScheduleSpec | None = None
+    on_node_loss: OnNodeLoss = "wait"
+    personal: bool = False
 
     @property
     def env_refs(self) -> set[str]:
@@ -211,6 +217,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     pipeline: int | None = None
     port: int | None = None
     check: Check | None = None
+    user: str = ""
+    personal: bool = False
 
 
 Cause = Literal[

@@ -23,6 +23,15 @@ DAILY_LEVELS = 288
 # Of a node, and also the constraints of a job and the values of each.
 LABELS = 32
 QUOTAS = 10_000
+TOKENS = 10_000
+# Of one token.
+TEAMS = 32
+# Idempotency keys that are remembered beyond one for each job that is not archived.
+KEYS = 100_000
+# A key that begins so serves one call's retries only, and is forgotten when its job is archived.
+ONCE = "once-"
+# The story of a service or a schedule is cut to its newest lines.
+STORY_LINES = 1000
 # Processes of one job that use hostler.job at a time.
 RANKS = 4096
 PATTERN_CHARS = 256

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hostler.proto.cpus import CpuControl, CpuUse, Grant
+from hostler.proto.events import NodeAction
 from hostler.proto.job import Answer, Exit, Launch, MakeWay, Progress, Stop
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import Refusal
@@ -13,35 +14,46 @@ from hostler.proto.tenants import TenantUse
 HEARTBEAT_S = 1.0
 # Advice and reports are repeated every heartbeat, and disregarded after this long.
 EXPIRY_S = 6.0
+# Placement sends orders only if it has read all that the ledger held this long ago.
+CURRENT_S = 3.0
 
 
 # Gateway and admission
 
 
+class Caller(Struct, frozen=True):
+    """Whose token came with a request. The cluster's own is not `personal`."""
+
+    user: str
+    admin: bool = True
+    teams: tuple[str, ...] = ()
+    personal: bool = False
+
+
 class Submit(Struct, frozen=True, tag=True):
     """Admission answers from a state at least as new as `after_seq`, which the caller may have seen."""
 
-    user: str
+    caller: Caller
     after_seq: int
     body: bytes
     key: str | None = None
 
 
-class Cancel(Struct, frozen=True, tag=True):
-    user: str
-    after_seq: int
-    job: int
-    body: bytes
+What = Literal["cancel", "scale", "rerun", "quota", "issue", "revoke"] | NodeAction
 
 
 class Change(Struct, frozen=True, tag=True):
-    """A quota is of no `job`."""
+    """The gateway has seen to it that the caller may. `id` is a job's or a token's.
 
-    user: str
+    `name` is a node's, or a new token's digest.
+    """
+
+    caller: Caller
     after_seq: int
-    what: Literal["scale", "rerun", "quota"]
-    job: int
+    what: What
     body: bytes
+    id: int = 0
+    name: str = ""
 
 
 class Admitted(Struct, frozen=True, tag=True):
@@ -57,6 +69,11 @@ class NotAdmitted(Struct, frozen=True, tag=True):
 
 
 # Advice
+
+
+class Leading(Struct, frozen=True, order=True):
+    since: float
+    process: str
 
 
 class Ranking(Struct, frozen=True, kw_only=True):
@@ -170,7 +187,8 @@ class GpuUse(Struct, frozen=True, kw_only=True):
 class Report(Struct, frozen=True, kw_only=True):
     """A node with a `problem` takes no new jobs. `notes` are only for people to read.
 
-    An agent without `cpu_control` is too old to take grants.
+    An agent without `cpu_control` is too old to take grants, and one that does not know `accounts` would run
+    every job as its own.
     """
 
     node: NodeInfo
@@ -182,6 +200,7 @@ class Report(Struct, frozen=True, kw_only=True):
     memory_used_mib: int = 0
     problem: str | None = None
     notes: tuple[str, ...] = ()
+    accounts: bool = False
 
 
 # Gateway and agents

@@ -16,6 +16,10 @@ class RefusedError(Exception):
         super().__init__(detail)
         self.refusal = Refusal(detail, field, status)
 
+    @classmethod
+    def of(cls, refusal: Refusal) -> "RefusedError":
+        return cls(refusal.detail, refusal.field, refusal.status)
+
 
 class UserError(Exception):
     """Something that the person at the terminal can put right. It is printed without a traceback."""

@@ -11,6 +11,8 @@ from hostler.proto import limits
 from hostler.proto.groups import Overlap
 
 Preempt = Literal["auto", "suspend", "requeue", "never"]
+OnNodeLoss = Literal["wait", "requeue"]
+TokenRole = Literal["user", "admin"]
 
 _Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
 _NAME = f"text of 1 to {limits.NAME_CHARS} characters"
@@ -87,6 +89,13 @@ class Policies(TypedDict, total=False):
     grace: Annotated[str, _duration("The time between a stop signal and SIGKILL.")]
     time_limit: Annotated[str, _duration("The longest that an attempt may run.")]
     retries: Annotated[int, _whole(0, limits.RETRIES, "How many more attempts follow a failure.")]
+    on_node_loss: Annotated[
+        OnNodeLoss,
+        Meta(
+            title="wait or requeue",
+            description="If its node falls silent: wait, or requeue at the risk of running twice.",
+        ),
+    ]
     time_zone: Annotated[
         _Name,
         Meta(title="a name such as Europe/Berlin", description="For cron and daily. The default is UTC."),
@@ -197,6 +206,33 @@ class QuotaRequest(TypedDict, total=False):
     ]
     gpus: Annotated[int, _whole(0, limits.GPUS * limits.NODES, "How many.")]
     remove: Annotated[bool, Meta(title="true or false", description="Takes the quota away.")]
+
+
+class TokenRequest(TypedDict, total=False):
+    user: Required[
+        Annotated[
+            str,
+            Meta(
+                pattern=r"^[A-Za-z_][A-Za-z0-9_.@-]{0,63}$",
+                title="the name of a Unix account, such as ada",
+                description="Whose token it is.",
+            ),
+        ]
+    ]
+    role: Annotated[TokenRole, Meta(title="user or admin", description="The default is user.")]
+    teams: Annotated[
+        list[_Name],
+        Meta(
+            max_length=limits.TEAMS,
+            title=f"a list of at most {limits.TEAMS} names",
+            description="The teams that a user's jobs may count for. The first is their default.",
+        ),
+    ]
+
+
+class NodeRequest(TypedDict, total=False):
+    reason: Annotated[_Name, Meta(title=_NAME, description="Why it is drained, for others to read.")]
+    gpu: Annotated[int, _whole(0, limits.GPUS, "Drain or resume only the GPU of this index.")]
 
 
 class CancelRequest(TypedDict, total=False):

@@ -1,7 +1,7 @@
 """Every NATS subject.
 
-Agents may publish only under FROM_NODES and listen only under TO_NODES. NATS does not check reply
-subjects, so no stream may listen under FROM_NODES, and no service may answer a message from there.
+An agent may publish only under its `from_node`, and listen only under its `to_node`. NATS does not check
+reply subjects, so no stream may listen under hostler.from, and no service may answer a message from there.
 """
 
 SERVICES = ("gateway", "admission", "ranker", "placement", "broker")
@@ -18,16 +18,25 @@ RANKING = "hostler.advice.ranking"
 OFFERS = "hostler.advice.offers"
 WAITS = "hostler.advice.waits"
 
-FROM_NODES = "hostler.from.>"
-TO_NODES = "hostler.to.>"
-
 
 def ping(service: str) -> str:
     return f"hostler.ping.{service}"
 
 
+def leading(service: str) -> str:
+    return f"hostler.leading.{service}"
+
+
 def store(name: str, key: str) -> str:
     return f"hostler.store.{name}.{key}"
+
+
+def from_node(node: str) -> str:
+    return f"hostler.from.{node}.>"
+
+
+def to_node(node: str) -> str:
+    return f"hostler.to.{node}.>"
 
 
 def report(node: str) -> str:

@@ -166,6 +166,7 @@ class Job(Struct, frozen=True, kw_only=True):
     cron: str | None = None
     time_zone: str | None = None
     next_run_at: datetime | None = None
+    on_node_loss: str = "wait"
 
 
 class JobPage(Struct, frozen=True):
@@ -213,7 +214,10 @@ class NodeGpu(Struct, frozen=True, kw_only=True):
 
 
 class Node(Struct, frozen=True, kw_only=True):
-    """`state` is "ready", "unavailable" or "silent", and `reason` says why it is not ready."""
+    """`state` is "ready", "unavailable", "draining", "drained", "silent" or "dead".
+
+    `reason` says why it is not ready.
+    """
 
     name: str
     state: str
@@ -298,6 +302,28 @@ class Usage(Struct, frozen=True, kw_only=True):
     users: list[Use]
     teams: list[Use]
     idle: list[IdleGpus]
+
+
+class Token(Struct, frozen=True, kw_only=True):
+    """The `token` itself is given once, as it is made."""
+
+    id: int
+    user: str
+    role: str
+    teams: list[str]
+    created_at: datetime
+    created_by: str
+    token: str | None = None
+
+
+class TokenList(Struct, frozen=True):
+    tokens: list[Token]
+
+
+class Identity(Struct, frozen=True):
+    user: str
+    role: str
+    teams: list[str]
 
 
 class Health(Struct, frozen=True):

@@ -3,8 +3,10 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import os
 import signal
+import sys
 import traceback
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -21,6 +23,12 @@ log = structlog.get_logger()
 
 _STOP_WITHIN_S = 1.5
 _HEALTH_EVERY_S = 2
+# Python's default of 700 would have a service walk its whole state every few seconds.
+_COLLECT_AFTER = 50_000
+
+
+class RestartError(Exception):
+    """What the process holds is out of date, so it begins again, under the same process id."""
 
 
 class Process:
@@ -37,6 +45,7 @@ class Process:
         log.info("ready")
 
 
+Spawn = Callable[[Coroutine[object, None, None]], object]
 Serve = Callable[[Process], Coroutine[object, None, None]]
 
 
@@ -69,17 +78,22 @@ class _Tasks:
             self.ended.set()
 
 
-def main(name: str, serve: Serve, user: str = SERVICE_USER) -> None:
-    """The body of `python -m hostler.NAME`."""
+def main(
+    name: str, serve: Serve, user: str = SERVICE_USER, defaults: Callable[[Config], Config] | None = None
+) -> None:
+    """The body of `python -m hostler.NAME`. `defaults` gives other ones, going by the settings."""
     parser = argparse.ArgumentParser(prog=f"hostler {name}")
     parser.add_argument("--config", type=Path)
     parser.add_argument("--set", action="append", default=[])
     arguments = parser.parse_args()
     try:
         config = load(arguments.config, arguments.set)
+        if defaults:
+            config = load(arguments.config, arguments.set, defaults(config))
     except UserError as error:
         _exit(name, error)
     _configure_logs(name, config.log)
+    gc.set_threshold(_COLLECT_AFTER)
     uvloop.run(_run(name, serve, user, config))
 
 
@@ -104,6 +118,9 @@ def _exit(name: str, failure: BaseException | None) -> NoReturn:
     """Every part is built to be killed, so whatever would not stop is not waited for."""
     if failure is None:
         log.info("stopped")
+    elif isinstance(failure, RestartError):
+        log.warning("starting again", why=str(failure))
+        os.execv(sys.executable, sys.orig_argv)
     elif isinstance(failure, UserError):
         _Stderr().msg(f"hostler {name}: {failure}")
     else:
@@ -129,6 +146,11 @@ class _Stderr:
             os.write(2, f"{line}\n".encode(errors="backslashreplace"))
 
     debug = info = warning = error = critical = exception = msg
+
+
+def keep_quiet() -> None:
+    """For a command that uses the bus, and says for itself what went wrong."""
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
 
 
 def _configure_logs(name: str, config: LogConfig) -> None:

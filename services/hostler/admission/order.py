@@ -5,19 +5,27 @@ import re
 from collections.abc import Mapping, Sequence
 
 from hostler.admission import fields
-from hostler.ledger.entries import Schedule
+from hostler.ledger.entries import Entry, Schedule
 from hostler.ledger.state import State
 from hostler.proto import limits
 from hostler.proto.problems import RefusedError
 from hostler.proto.text import quoted, suggest
 
+_ID = re.compile(r"[0-9]{1,18}")
 
-def awaited(state: State, given: object) -> tuple[int, ...]:
+
+def ids_in(document: object) -> list[int]:
+    """Those in the `after` of a request that is not checked yet."""
+    words = fields.listed(document["after"]) if isinstance(document, dict) and "after" in document else []
+    return [int(word) for word in words[: limits.AFTER] if _ID.fullmatch(word)]
+
+
+def awaited(state: State, archived: Mapping[int, Entry], given: object) -> tuple[int, ...]:
     words = fields.listed(given)
     if not 1 <= len(words) <= limits.AFTER:
         raise RefusedError(f"after takes 1 to {limits.AFTER} job ids; an array counts as one", "after")
     for word in words:
-        entry = state.entries.get(int(word)) if re.fullmatch(r"[0-9]{1,18}", word) else None
+        entry = (state.entries.get(int(word)) or archived.get(int(word))) if _ID.fullmatch(word) else None
         if entry is None:
             why = f"there is no job {word[:20] if word.isdecimal() else quoted(word)}"
         elif isinstance(entry, Schedule) or entry.kind == "replica":

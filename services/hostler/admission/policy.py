@@ -1,6 +1,6 @@
 """Turns what a user asks into the event that records it, or refuses."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from hostler.proto.config import Config
 from hostler.proto.documents import too_large
 from hostler.proto.events import CancelRequested, Rerun, Scaled
 from hostler.proto.job import JobSpec, Stop
+from hostler.proto.messages import Caller
 from hostler.proto.problems import RefusedError
 from hostler.proto.request import CancelRequest, JobRequest, ScaleRequest
 from hostler.proto.text import count
@@ -36,18 +37,30 @@ class Admission(NamedTuple):
         return bound(self.spec)
 
 
-def admit(state: State, config: Config, user: str, document: object) -> Admission:
-    builder = Builder(state, config, user, fields.checked(document, JobRequest))
+def admit(
+    state: State,
+    config: Config,
+    caller: Caller,
+    document: object,
+    archived: Mapping[int, Entry] | None = None,
+) -> Admission:
+    """`archived` has those of the entries in its `after` that are."""
+    builder = Builder(state, config, caller, fields.checked(document, JobRequest), archived or {})
     spec = builder.spec()
     if spec.steps and len(encode(spec)) > limits.BODY_BYTES:
         raise too_large("the pipeline, with its defaults in every step,")
     _check_room(state, config)
+    if not caller.admin:
+        _check_own_room(state, config, caller.user)
     return Admission(spec, builder.envs)
 
 
 def cancel(state: State, user: str, job_id: int, document: object) -> CancelRequested | None:
     """None if it has already ended, which is no error."""
-    request, entry = fields.checked(document, CancelRequest), _entry(state, job_id)
+    request = fields.checked(document, CancelRequest)
+    if state.is_archived(job_id):
+        return None
+    entry = _entry(state, job_id)
     stop = Stop(
         fields.signal_name(request.get("signal", "SIGTERM")),
         fields.grace(request["grace"]) if "grace" in request else entry.spec.grace_s,
@@ -71,15 +84,16 @@ def scale(state: State, user: str, job_id: int, document: object) -> Scaled:
 
 def rerun(state: State, config: Config, user: str, job_id: int, now: float) -> Rerun:
     if refusal := why_no_rerun(state, _entry(state, job_id), now):
-        raise RefusedError(refusal.detail, refusal.field, refusal.status)
+        raise RefusedError.of(refusal)
     _check_room(state, config)
     return Rerun(job_id, user)
 
 
 def _entry(state: State, job_id: int) -> Entry:
     if (entry := state.entries.get(job_id)) is None:
-        refusal = no_such_job(job_id)
-        raise RefusedError(refusal.detail, refusal.field, refusal.status)
+        if state.is_archived(job_id):
+            raise RefusedError(f"job {job_id} ended long ago, and is archived; submit it again", "id", 409)
+        raise RefusedError.of(no_such_job(job_id))
     return entry
 
 
@@ -87,4 +101,12 @@ def _check_room(state: State, config: Config) -> None:
     waiting = state.pending + len(state.blocked) + len(state.unplaced) + len(state.groups)
     if waiting >= config.admission.max_pending:
         detail = f"the queue is at its limit of {count(waiting, 'waiting job')} (admission.max_pending)"
+        raise RefusedError(detail, None, 429)
+
+
+def _check_own_room(state: State, config: Config, user: str) -> None:
+    jobs = sum(number for account, number in state.accounts.items() if account.user == user)
+    jobs += sum(group.spec.user == user for group in state.groups.values())
+    if jobs >= config.admission.max_per_user:
+        detail = f"{user} has {count(jobs, 'unfinished job')}, which is the limit (admission.max_per_user)"
         raise RefusedError(detail, None, 429)

@@ -3,40 +3,49 @@
 import asyncio
 import hmac
 import json
+import shutil
 import time
 
 import structlog
 
-from hostler.admission import policy, quotas
+from hostler.admission import admins, order, policy, quotas
 from hostler.admission.environments import Environments
 from hostler.admission.timers import Timers
+from hostler.admission.upkeep import Upkeep
 from hostler.admission.writer import Writer
 from hostler.bus import store
 from hostler.bus.connection import BusError
 from hostler.ledger.apply import Accepted, Outcome, earlier_use
 from hostler.ledger.follower import Follower
+from hostler.ledger.volumes import Shelf
 from hostler.proto import subjects
 from hostler.proto.config import Config, read_secret
 from hostler.proto.documents import read_json
 from hostler.proto.events import Request, Submitted
-from hostler.proto.messages import Admitted, Cancel, Change, NotAdmitted, Submit
+from hostler.proto.messages import Admitted, Change, NotAdmitted, Submit
 from hostler.proto.problems import Refusal, RefusedError
+from hostler.proto.units import format_size
 from hostler.runtime.process import Process
 
 log = structlog.get_logger()
 
 _LOOK_EVERY_S = 0.5
+# What is left goes to the jobs that are already there: their starts, exits and cancels.
+_LEAST_DISK_MIB = 64
 
 
 async def serve(process: Process) -> None:
-    follower = await Follower.start(process)
+    follower = await Follower.start(process.bus, process.spawn)
     stored = store.environments(process.bus)
     await stored.ensure()
-    desk = Desk(process.config, follower, Writer(follower), Environments(follower, stored))
+    shelf = Shelf(process.bus, follower.state)
+    await shelf.blobs.ensure()
+    desk = Desk(process.config, follower, Writer(follower), Environments(follower, stored), shelf)
+    process.spawn(Upkeep(process.config.history, follower, desk.writer, shelf).run())
     process.spawn(desk.writer.run())
     process.spawn(desk.environments.run())
     process.spawn(_keep_time(Timers(follower.state), desk.writer))
-    await process.bus.answer(subjects.ADMISSION, Submit | Cancel | Change, desk.handle)
+    await process.bus.answer(subjects.ADMISSION, Submit | Change, desk.handle)
     await process.bus.answer_pings("admission")
     process.ready()
 
@@ -52,15 +61,16 @@ async def _keep_time(timers: Timers, writer: Writer) -> None:
 
 class Desk:
     def __init__(
-        self, config: Config, follower: Follower, writer: Writer, environments: Environments
+        self, config: Config, follower: Follower, writer: Writer, environments: Environments, shelf: Shelf
     ) -> None:
         self.config = config
         self.follower = follower
         self.writer = writer
         self.environments = environments
+        self._shelf = shelf
         self._digest_key = read_secret(config.bus.password_file, "bus.password_file").encode()
 
-    async def handle(self, request: Submit | Cancel | Change) -> Admitted | NotAdmitted:
+    async def handle(self, request: Submit | Change) -> Admitted | NotAdmitted:
         outcome: Outcome
         try:
             await self.follower.reach(request.after_seq, timeout_s=2)
@@ -70,42 +80,54 @@ class Desk:
         except BusError as error:
             outcome = Refusal(f"the ledger did not confirm the request ({error})", status=503)
         if isinstance(outcome, Accepted):
-            log.info(
-                getattr(request, "what", type(request).__name__.lower()), job=outcome.job, user=request.user
-            )
+            log.info(getattr(request, "what", "submit"), job=outcome.job, user=request.caller.user)
             return Admitted(outcome.job, self.follower.state.seq, outcome.replayed)
         assert outcome is not None
         return NotAdmitted(outcome)
 
     async def _submit(self, request: Submit) -> Outcome:
-        document = read_json(request.body)
+        state, user, document = self.follower.state, request.caller.user, read_json(request.body)
         digest = None
         if request.key is not None:
             # Keyed, since the ledger keeps it for good and the request may hold guessable secrets.
             canonical = json.dumps([request.key, document], sort_keys=True).encode()
             digest = hmac.new(self._digest_key, canonical, "sha256").hexdigest()[:32]
         # A repeat gets its first answer, even if the job would be refused by now.
-        if earlier := earlier_use(self.follower.state, request.user, request.key, digest):
+        if earlier := earlier_use(state, user, request.key, digest):
             return earlier
-        admission = policy.admit(self.follower.state, self.config, request.user, document)
-        refs = await asyncio.gather(*map(self.environments.keep, admission.envs))
-        outcome = await self.writer.write(
-            Submitted(admission.bound_to(refs), request.key, digest, request.user)
-        )
+        self._check_disk()
+        found = [await self._shelf.find(each) for each in order.ids_in(document) if state.is_archived(each)]
+        archived = {entry.id: entry for entry in found if entry}
+        admission = policy.admit(state, self.config, request.caller, document, archived)
+        refs = [await self.environments.keep(env) for env in admission.envs]
+        outcome = await self.writer.write(Submitted(admission.bound_to(refs), request.key, digest, user))
         for ref in refs if not isinstance(outcome, Accepted) or outcome.replayed else ():
             self.environments.forget(ref)
         return outcome
 
-    async def _change(self, request: Cancel | Change) -> Outcome:
-        state, user = self.follower.state, request.user
+    async def _change(self, request: Change) -> Outcome:
+        state, user = self.follower.state, request.caller.user
         document = read_json(request.body) if request.body.strip() else {}
         event: Request | None
-        if isinstance(request, Cancel):
-            event = policy.cancel(state, user, request.job, document)
-        elif request.what == "scale":
-            event = policy.scale(state, user, request.job, document)
-        elif request.what == "rerun":
-            event = policy.rerun(state, self.config, user, request.job, time.time())
-        else:
-            event = quotas.set_quota(state, user, document)
-        return await self.writer.write(event) if event else Accepted(request.job)
+        match request.what:
+            case "cancel":
+                event = policy.cancel(state, user, request.id, document)
+            case "scale":
+                event = policy.scale(state, user, request.id, document)
+            case "rerun":
+                event = policy.rerun(state, self.config, user, request.id, time.time())
+            case "quota":
+                event = quotas.set_quota(state, user, document)
+            case "issue":
+                event = admins.issue(state, user, request.name, document)
+            case "revoke":
+                event = admins.revoke(state, user, request.id)
+            case action:
+                event = admins.set_node(state, user, request.name, action, document)
+        return await self.writer.write(event) if event else Accepted(request.id)
+
+    def _check_disk(self) -> None:
+        directory = self.config.admission.ledger_dir
+        if directory and shutil.disk_usage(directory).free >> 20 < _LEAST_DISK_MIB:
+            detail = f"the ledger's disk has under {format_size(_LEAST_DISK_MIB)} free, so no job is taken"
+            raise RefusedError(detail, None, 507)

@@ -1,6 +1,7 @@
 """Builds what the ledger keeps of one submission."""
 
 import re
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, cast
 
@@ -8,13 +9,15 @@ from msgspec.structs import replace
 
 from hostler.admission import fields, groups, order, quotas
 from hostler.admission.roles import roles_of
+from hostler.ledger.entries import Entry
 from hostler.ledger.state import State
 from hostler.proto import limits
 from hostler.proto.config import Config
 from hostler.proto.job import JobSpec
+from hostler.proto.messages import Caller
 from hostler.proto.problems import RefusedError
 from hostler.proto.request import JobRequest, Policies, StepRequest
-from hostler.proto.text import quoted
+from hostler.proto.text import listed, quoted
 
 _LAUNCHERS = re.compile(r"python[0-9.]*|bash|sh|torchrun|accelerate|deepspeed|uv|env")
 _SHELL_WORDS = {"for", "while", "until", "if", "case", "cd", "source", "set", "export", "exec", "trap"}
@@ -27,19 +30,30 @@ _OF_A_STEP = [name for name in StepRequest.__annotations__ if name not in _OF_A_
 class Builder:
     """Good for one submission. In the spec, each `env_ref` is a position in `envs`."""
 
-    def __init__(self, state: State, config: Config, user: str, request: JobRequest) -> None:
+    def __init__(
+        self, state: State, config: Config, caller: Caller, request: JobRequest, archived: Mapping[int, Entry]
+    ) -> None:
         self.envs: list[dict[str, str]] = []
         self._state = state
         self._config = config
         self._request = request
-        self._user = fields.label("user", request["user"]) if "user" in request else user
+        self._user = fields.label("user", request["user"]) if "user" in request else caller.user
         self._team = fields.label("team", request["team"]) if "team" in request else None
+        self._team = self._team or next(iter(caller.teams), None)
+        self._personal = caller.personal
+        self._archived = archived
+        if not caller.admin:
+            _check_own(caller, self._user, self._team)
 
     def spec(self) -> JobSpec:
         request = self._request
         name = fields.label("name", request["name"]) if "name" in request else None
         spec = self._pipeline(name or "pipeline") if "steps" in request else self._job(name, request)
-        after = order.awaited(self._state, request["after"]) if request.get("after", []) != [] else ()
+        after = (
+            order.awaited(self._state, self._archived, request["after"])
+            if request.get("after", []) != []
+            else ()
+        )
         return replace(spec, after=after, schedule=groups.schedule(request))
 
     def _pipeline(self, name: str) -> JobSpec:
@@ -68,7 +82,7 @@ class Builder:
 
     def _with_defaults(self, own: StepRequest) -> StepRequest:
         request = self._request
-        passed_over = ("preempt", "retries", "time_limit") if groups.is_service(own) else ()
+        passed_over = ("preempt", "retries", "time_limit", "on_node_loss") if groups.is_service(own) else ()
         defaults = {
             k: v for k, v in request.items() if k in Policies.__annotations__ and k not in passed_over
         }
@@ -118,12 +132,24 @@ class Builder:
             grace_s=fields.grace(request["grace"]) if "grace" in request else default_grace_s,
             time_limit_s=fields.time_limit(request["time_limit"]) if "time_limit" in request else None,
             retries=request.get("retries", 0),
+            on_node_loss=request.get("on_node_loss", "wait"),
+            personal=self._personal,
         )
 
     def _keep(self, env: dict[str, str]) -> str | None:
         if env and env not in self.envs:
             self.envs.append(env)
         return str(self.envs.index(env)) if env else None
+
+
+def _check_own(caller: Caller, user: str, team: str | None) -> None:
+    if user != caller.user:
+        raise RefusedError(
+            f"user: this token is {caller.user}'s; only an admin submits for others", "user", 403
+        )
+    if team is not None and team not in caller.teams:
+        detail = f"team: this token is for {listed('team', caller.teams)}, so not for {quoted(team)}"
+        raise RefusedError(detail, "team", 403)
 
 
 def default_name(command: str | tuple[str, ...]) -> str:

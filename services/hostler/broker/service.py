@@ -18,13 +18,14 @@ from hostler.proto.messages import HEARTBEAT_S, Report
 from hostler.proto.tenants import ExplainShare, Peaks
 from hostler.runtime.pacing import Bell
 from hostler.runtime.process import Process
+from hostler.runtime.standby import take_over
 
 _LEAST_PAUSE_S = 0.05
 _WARM_S = 600.0
 
 
 async def serve(process: Process) -> None:
-    await Broker(process, await Follower.start(process)).run()
+    await Broker(process, await Follower.start(process.bus, process.spawn)).run()
 
 
 class Broker:
@@ -43,10 +44,10 @@ class Broker:
         bus = self._process.bus
         await self._store.ensure()
         reports = await Reports.follow(bus, self._state, self._on_report)
-        await bus.answer(subjects.EXPLAIN_SHARE, ExplainShare, self._explain)
-        await bus.answer_pings("broker")
-        self._process.spawn(self._learn())
         self._process.ready()
+        await take_over(self._process, "broker")
+        await bus.answer(subjects.EXPLAIN_SHARE, ExplainShare, self._explain)
+        self._process.spawn(self._learn())
         while True:
             unread, self._unread = self._unread, set()
             for name in unread:
@@ -79,8 +80,8 @@ class Broker:
             for member, peak_mib in [each for each in self._peaks.values() if each[0].exit]:
                 with contextlib.suppress(BusError):
                     whole = (member.exit and member.exit.succeeded) or member.run_s(time.time()) > _WARM_S
-                    if whole or peak_mib > member.booking.gpu_memory_mib:
-                        job = self._state.jobs[member.job]
+                    job = self._state.jobs.get(member.job)
+                    if job and (whole or peak_mib > member.booking.gpu_memory_mib):
                         await self._store.put(
                             kind_of(job, 0), peaks.with_peak(await self._known(job), peak_mib)
                         )

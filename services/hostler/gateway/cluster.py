@@ -1,18 +1,22 @@
 """All that the gateway knows: the ledger, and what agents and services are saying now."""
 
 import asyncio
+import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hostler.bus import store
 from hostler.bus.connection import Bus, BusError, NobodyThereError
 from hostler.gateway.tenants import HeardPlans
+from hostler.gateway.usage import Hours
 from hostler.ledger.follower import Follower
+from hostler.ledger.nodes import problem_of
 from hostler.ledger.reports import Reports
 from hostler.ledger.state import Job, Node, State
+from hostler.ledger.volumes import Shelf
 from hostler.proto import subjects
 from hostler.proto.cpus import ExplainCpus
-from hostler.proto.messages import Admitted, Cancel, Change, ExplainRank, NotAdmitted, Ranking, Submit, Waits
+from hostler.proto.messages import Admitted, Change, ExplainRank, NotAdmitted, Ranking, Submit, Waits
 from hostler.proto.problems import RefusedError
 from hostler.proto.tenants import ExplainShare
 from hostler.proto.units import format_duration
@@ -23,6 +27,7 @@ from hostler.runtime.process import Process
 _ADMISSION_S = 10.0
 _READ_BACK_S = 5.0
 _EXPLAINS_WITHIN_S = 0.5
+_REFRESH_S = 2.0
 
 
 @dataclass
@@ -35,11 +40,14 @@ class Cluster:
     plans: HeardPlans
     last_lines: store.Store[str]
     min_run_s: float
+    shelf: Shelf
+    hours: Hours
+    _refreshing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @classmethod
     async def follow(cls, process: Process) -> "Cluster":
         bus = process.bus
-        follower = await Follower.start(process)
+        follower = await Follower.start(process.bus, process.spawn)
         return cls(
             bus,
             follower,
@@ -49,13 +57,23 @@ class Cluster:
             await HeardPlans.follow(bus),
             store.last_lines(bus),
             process.config.ranker.min_run,
+            shelf := Shelf(bus, follower.state),
+            Hours(follower.state, shelf),
         )
 
     @property
     def state(self) -> State:
         return self.follower.state
 
-    async def ask_admission(self, request: Submit | Cancel | Change) -> Admitted:
+    async def refresh(self) -> None:
+        """For what another gateway may know already. It is only a try, which many callers share."""
+        asked_at = time.monotonic()
+        with contextlib.suppress(BusError, TimeoutError):
+            async with asyncio.timeout(_REFRESH_S), self._refreshing:
+                if not self.follower.was_current(time.monotonic() - asked_at):
+                    await self.follower.refresh(_REFRESH_S)
+
+    async def ask_admission(self, request: Submit | Change) -> Admitted:
         """Returns once the state is as the request left it."""
         try:
             answer: Admitted | NotAdmitted = await self.bus.ask(
@@ -64,7 +82,7 @@ class Cluster:
         except NobodyThereError:
             raise RefusedError("admission is not running, so nothing was done", None, 503) from None
         if isinstance(answer, NotAdmitted):
-            raise RefusedError(answer.refusal.detail, answer.refusal.field, answer.refusal.status)
+            raise RefusedError.of(answer.refusal)
         await self.follower.reach(answer.seq, _READ_BACK_S)
         return answer
 
@@ -98,13 +116,17 @@ class Cluster:
 
     def condition(self, node: Node) -> tuple[str, str | None]:
         """Its state and, unless it is ready, why."""
+        if node.dead_by:
+            return "dead", f"{node.dead_by} declared it dead"
         if node.silent_since is not None:
             return (
                 "silent",
                 f"its agent has been silent for over {format_duration(time.time() - node.silent_since)}",
             )
+        if node.drained:
+            return "draining" if node.members else "drained", node.drained
         report = self.reports.get(node.info.name)
-        problem = report.problem if report else "its agent is not reporting"
+        problem = problem_of(self.state, report) if report else "its agent is not reporting"
         if report and report.node != node.info:
             problem = "its agent has changed, and placement has not recorded that yet"
         return "unavailable" if problem else "ready", problem

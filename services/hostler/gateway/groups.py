@@ -27,7 +27,10 @@ def done_of(state: State, group: Group) -> tuple[int, int] | None:
     if isinstance(group, Array):
         return len(group.parts) - len(group.live), len(group.parts) + group.unmade
     if isinstance(group, Pipeline):
-        done = sum(group.is_done or state.entries[each].is_done for each in group.steps)
+        # One that is no longer kept was done in an earlier run.
+        done = sum(
+            group.is_done or each not in state.entries or state.entries[each].is_done for each in group.steps
+        )
         return done, len(group.spec.steps)
     return None
 
@@ -37,14 +40,14 @@ def exit_code(state: State, entry: Entry) -> int | None:
     if isinstance(entry, Job):
         outcome = entry.attempts[-1].outcome if entry.attempts and entry.state.finished else None
         return outcome.code if outcome else None
-    if isinstance(entry, Group) and entry.state == JobState.FAILED and entry.culprit:
-        return exit_code(state, state.entries[entry.culprit])
+    if isinstance(entry, Group) and entry.state == JobState.FAILED:
+        return exit_code(state, found) if (found := state.entries.get(entry.culprit or 0)) else None
     return 0 if entry.state == JobState.SUCCEEDED else None
 
 
 def culprit(state: State, entry: Entry) -> Entry:
     failed = isinstance(entry, Group) and entry.state == JobState.FAILED and entry.culprit
-    return culprit(state, state.entries[failed]) if failed else entry
+    return culprit(state, state.entries[failed]) if failed and failed in state.entries else entry
 
 
 def next_run_at(group: Group, now: float) -> float | None:

@@ -175,16 +175,16 @@ class JobLog:
         return data, cursor._replace(last=member.index, in_a_line=not data.endswith(b"\n"))
 
     async def _piece(self, member: MemberState, offset: int, patient: bool) -> _Piece:
-        node = self._cluster.state.nodes[member.booking.node]
+        node = self._cluster.state.nodes.get(name := member.booking.node)
         ended = member.exit is not None
         chunk = await self._ask(member, ReadLog(member.key, offset))
-        if chunk is None and patient and (not ended or node.silent_since is None):
+        if chunk is None and patient and (not ended or (node and node.silent_since is None)):
             return _Piece(b"", offset)
         if chunk is None and not ended:
-            return _Piece(_note(f"{node.info.name} does not answer, so its output is missing here"), offset)
+            return _Piece(_note(f"{name} does not answer, so its output is missing here"), offset)
         if chunk is None or (ended and not chunk.found):
-            why = "no longer has this output" if chunk else "does not answer"
-            return _Piece(await self._kept(member, f"{node.info.name} {why}"), None)
+            why = "no longer has this output" if chunk else "does not answer" if node else "was removed"
+            return _Piece(await self._kept(member, f"{name} {why}"), None)
         if not chunk.data:
             return _Piece(b"", None if ended else offset)
         gap = b""

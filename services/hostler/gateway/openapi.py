@@ -41,10 +41,12 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
     ]
     if "{id}" in route.path:
         parameters.append({"name": "id", "in": "path", "required": True, "schema": {"type": "integer"}})
+    if "{name}" in route.path:
+        parameters.append({"name": "name", "in": "path", "required": True, "schema": {"type": "string"}})
     media_type = "text/plain" if route.returns is str else "application/json"
     operation: dict[str, Any] = {
         "operationId": route.handle.__name__,
-        "summary": route.handle.__doc__,
+        "summary": f"{route.handle.__doc__}{' For admins only.' * route.admin}",
         "security": [] if route.public else [{"token": []}],
         "parameters": parameters,
         "responses": {

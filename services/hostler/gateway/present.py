@@ -12,7 +12,7 @@ from hostler.gateway.cluster import Cluster
 from hostler.gateway.why import Why
 from hostler.ledger import ways
 from hostler.ledger.entries import Entry, Group, Pipeline, Service
-from hostler.ledger.state import Attempt, Job, MemberState, Node
+from hostler.ledger.state import Attempt, Job, MemberState, Node, State
 from hostler.proto import views
 from hostler.proto.job import JobState, Role, Shape
 from hostler.proto.messages import GpuUse
@@ -21,14 +21,19 @@ _NO_ROLE = Role(shape=Shape(cpus=None, memory_mib=0), command="")
 
 
 class Presenter:
-    """Good for one answer: it reads the clock once. `cpus` is what the allocator says, by member key."""
+    """Good for one answer: it reads the clock once. `cpus` is what the allocator says, by member key.
 
-    def __init__(self, cluster: Cluster, cpus: Mapping[str, views.MemberCpu] | None = None) -> None:
+    A finished entry takes the `state` that `search.with_context` gives.
+    """
+
+    def __init__(
+        self, cluster: Cluster, state: State | None = None, cpus: Mapping[str, views.MemberCpu] | None = None
+    ) -> None:
         self._cpus = cpus or {}
         self._cluster = cluster
-        self._state = cluster.state
+        self._state = state or cluster.state
         self._now = time.time()
-        self._reason = Why(cluster, self._now).reason
+        self._reason = Why(cluster, self._state, self._now).reason
 
     def job(
         self,
@@ -79,6 +84,7 @@ class Presenter:
             kind=entry.kind,
             group=entry.parent,
             after=list(after),
+            on_node_loss=spec.on_node_loss,
             constraints=list(map(str, role.shape.constraints)),
         )
         if isinstance(entry, Group):
@@ -179,7 +185,7 @@ class Presenter:
                     suspended=sorted(
                         m.job for m in node.members.values() if m.is_suspended and gpu in m.gpus
                     ),
-                    fault=use.fault,
+                    fault=use.fault or node.fenced.get(gpu.uuid),
                     no_suspend=use.no_suspend,
                     no_oversubscribe=use.no_swap if report else None,
                     tenants=[each for each in seated if each],

@@ -1,27 +1,22 @@
 """The HTTP API. A handler's docstring is its summary in the OpenAPI document."""
 
 import asyncio
-import bisect
 import functools
 import re
 import time
-from collections.abc import Sequence
-from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
-import msgspec
 from aiohttp import web
 
 from hostler.bus.connection import BusError
-from hostler.gateway import groups, metrics, openapi, usage
+from hostler.gateway import admin, groups, metrics, openapi, search, usage
 from hostler.gateway.logs import Cursor, JobLog
 from hostler.gateway.present import Presenter
-from hostler.gateway.routing import Call, Parameter, Route, flag, poll_time, states, whole
-from hostler.ledger.apply import no_such_job
-from hostler.ledger.entries import Group
+from hostler.gateway.routing import Call, Parameter, Route, flag, json_response, poll_time, states, whole
+from hostler.ledger.entries import Entry
 from hostler.ledger.state import Job
 from hostler.proto import limits, views
-from hostler.proto.messages import Admitted, Cancel, Change, Submit
+from hostler.proto.messages import Admitted, Submit
 from hostler.proto.problems import RefusedError
 from hostler.proto.request import CancelRequest, JobRequest, QuotaRequest, ScaleRequest
 from hostler.proto.units import parse_duration
@@ -31,92 +26,82 @@ _PARTS = ("task", "replica")
 _TEXT = {"Content-Type": "text/plain; charset=utf-8"}
 
 
-def json_response(value: object, status: int = 200, **headers: str) -> web.Response:
-    body = msgspec.json.encode(value) + b"\n"
-    return web.Response(body=body, status=status, content_type="application/json", headers=headers)
-
-
 async def submit_job(call: Call) -> web.Response:
     """Submit a job. The answer comes once it is in the ledger."""
     key = call.request.headers.get("Idempotency-Key")
     if key is not None and not re.fullmatch(rf"[ -~]{{1,{limits.IDEMPOTENCY_KEY_CHARS}}}", key):
         detail = f"Idempotency-Key must be 1 to {limits.IDEMPOTENCY_KEY_CHARS} printable ASCII characters"
         raise RefusedError(detail, "Idempotency-Key", 400)
-    request = Submit(call.user, call.cluster.state.seq, await call.body(), key)
-    return _made(call, await call.cluster.ask_admission(request))
+    request = Submit(call.caller, call.cluster.state.seq, await call.body(), key)
+    return await _made(call, await call.cluster.ask_admission(request))
 
 
-def _made(call: Call, admitted: Admitted) -> web.Response:
-    shown = Presenter(call.cluster).job(call.cluster.state.entries[admitted.job])
-    response = json_response(shown, 201, Location=f"/v1/jobs/{shown.id}")
+async def _made(call: Call, admitted: Admitted) -> web.Response:
+    response = await _shown(call, await call.entry(admitted.job), 201)
+    response.headers["Location"] = f"/v1/jobs/{admitted.job}"
     if admitted.replayed:
         response.headers["Idempotent-Replayed"] = "true"
     return response
 
 
+async def _shown(call: Call, entry: Entry, status: int = 200) -> web.Response:
+    state = await search.with_context(call.cluster, [entry])
+    return json_response(Presenter(call.cluster, state).job(entry), status)
+
+
 async def list_jobs(call: Call) -> web.Response:
     """List jobs and groups, newest first. An array or a service stands for its tasks or replicas."""
-    state, query = call.cluster.state, call.query
-    wanted, user, before = query.get("state"), query.get("user"), query.get("cursor")
+    cluster, query = call.cluster, call.query
     limit, hidden = query.get("limit", _PAGE_JOBS), () if query.get("parts") or "group" in query else _PARTS
-    ids: Sequence[int] = range(1, state.last_job + 1)
-    if "group" in query:
-        if (group := state.entries.get(query["group"])) is None:
-            raise RefusedError(no_such_job(query["group"]).detail, "group", 404)
-        ids = group.parts if isinstance(group, Group) else []
-    end = len(ids) if before is None else bisect.bisect_left(ids, before)
-    matching = (
-        entry
-        for entry in (state.entries[ids[place]] for place in reversed(range(end)))
-        if (wanted is None or entry.state in wanted)
-        and (user is None or entry.spec.user == user)
-        and (entry.parent is None or entry.kind not in hidden)
-    )
-    found = list(islice(matching, limit + 1))
-    presenter = Presenter(call.cluster)
+    group = (await call.entry(query["group"], "group")).id if "group" in query else None
+    before = query.get("cursor", cluster.state.last_job + 1)
+    wanted = search.Search(before, query.get("state"), query.get("user"), group, hidden)
+    found = await search.newest(cluster, wanted, limit + 1)
+    presenter = Presenter(cluster, await search.with_context(cluster, found))
     cursor = str(found[limit - 1].id) if len(found) > limit else None
     return json_response(views.JobPage([presenter.job(entry) for entry in found[:limit]], cursor))
 
 
 async def get_job(call: Call) -> web.Response:
-    """Get one job or group."""
-    job, cluster = call.entry, call.cluster
+    """Get one job or group. Only its user and admins are given its last lines."""
+    job, cluster = await call.entry(), call.cluster
     await cluster.follower.until(lambda: job.state.finished, call.query.get("wait", 0))
-    if not isinstance(job, Job):
-        culprit = groups.culprit(cluster.state, job)
-        last_lines = await JobLog(cluster, culprit).last_lines() if isinstance(culprit, Job) else None
-        return json_response(Presenter(cluster).job(job, last_lines))
+    rank_reason, advice, cpus = None, None, dict[str, views.MemberCpu]()
+    if isinstance(job, Job):
+        rank_reason, cpus, advice = await asyncio.gather(
+            cluster.explain_rank(job), cluster.explain_cpus(job), cluster.explain_share(job)
+        )
     # The job may end while the services are asked, and must then be shown as any that has ended.
-    rank_reason, cpus, advice = await asyncio.gather(
-        cluster.explain_rank(job), cluster.explain_cpus(job), cluster.explain_share(job)
-    )
-    last_lines = await JobLog(cluster, job).last_lines()
+    state = await search.with_context(cluster, [job])
+    culprit = groups.culprit(state, job)
+    last_lines = None
+    if isinstance(culprit, Job) and call.owns(culprit):
+        last_lines = await JobLog(cluster, culprit).last_lines()
     rank_reason = None if job.state.finished else rank_reason
-    return json_response(Presenter(cluster, cpus).job(job, last_lines, rank_reason, advice))
+    return json_response(Presenter(cluster, state, cpus).job(job, last_lines, rank_reason, advice))
 
 
 async def cancel_job(call: Call) -> web.Response:
     """Cancel a job. A running one is `stopping` until its processes are gone. A finished one is left be."""
-    await call.cluster.ask_admission(
-        Cancel(call.user, call.cluster.state.seq, call.entry.id, await call.body())
-    )
-    return json_response(Presenter(call.cluster).job(call.entry))
+    await call.change("cancel", (entry := await call.own_entry("cancel it")).id)
+    return await _shown(call, entry)
 
 
 async def scale_service(call: Call) -> web.Response:
     """Set a service's number of replicas. With a daily schedule, it holds until that next changes."""
-    await _change(call, "scale", call.entry.id)
-    return json_response(Presenter(call.cluster).job(call.entry))
+    await call.change("scale", (entry := await call.own_entry("scale it")).id)
+    return await _shown(call, entry)
 
 
 async def rerun_group(call: Call) -> web.Response:
     """Run again what a pipeline or an array left undone, under a new id. A repeat gets the same one."""
-    return _made(call, await _change(call, "rerun", call.entry.id))
+    return await _made(call, await call.change("rerun", (await call.own_entry("rerun it")).id))
 
 
 async def list_replicas(call: Call) -> web.Response:
     """List the replicas of a service, or of all the services that a pipeline or a schedule has made."""
-    return json_response(Presenter(call.cluster).replicas(call.entry))
+    entry = await call.entry()
+    return json_response(Presenter(call.cluster).replicas(entry))
 
 
 async def list_quotas(call: Call) -> web.Response:
@@ -126,7 +111,7 @@ async def list_quotas(call: Call) -> web.Response:
 
 async def set_quota(call: Call) -> web.Response:
     """Set or remove one quota. No running job is stopped for it, unless a team then reclaims its own."""
-    await _change(call, "quota", 0)
+    await call.change("quota")
     return await list_quotas(call)
 
 
@@ -134,23 +119,18 @@ async def get_usage(call: Call) -> web.Response:
     """GPU-hours by user and by team, and the GPUs that were held but idle."""
     now = time.time()
     since = now - call.query["since"] if "since" in call.query else None
-    return json_response(usage.usage(call.cluster.state, since, now))
-
-
-async def _change(call: Call, what: Literal["scale", "rerun", "quota"], job: int) -> Admitted:
-    return await call.cluster.ask_admission(
-        Change(call.user, call.cluster.state.seq, what, job, await call.body())
-    )
+    return json_response(await call.cluster.hours.usage(since, now))
 
 
 async def get_events(call: Call) -> web.Response:
     """Get a job's story, oldest first."""
-    return json_response(Presenter(call.cluster).events(call.entry))
+    entry = await call.entry()
+    return json_response(Presenter(call.cluster).events(entry))
 
 
 async def get_logs(call: Call) -> web.StreamResponse:
     """Stream the output of all of a job's attempts."""
-    log = JobLog(call.cluster, call.job, call.query.get("member"))
+    log = JobLog(call.cluster, await call.job_to_read(), call.query.get("member"))
     call.cluster.bus.require_connection()
     cursor = await log.start(call.query.get("tail"))
     response = web.StreamResponse(headers=_TEXT)
@@ -167,7 +147,7 @@ async def get_logs(call: Call) -> web.StreamResponse:
 
 async def get_log_page(call: Call) -> web.Response:
     """Get the next piece of a job's output. Unlike a stream, this survives a lost connection."""
-    log = JobLog(call.cluster, call.job, call.query.get("member"))
+    log = JobLog(call.cluster, await call.job_to_read(), call.query.get("member"))
     cursor = (
         Cursor.parse(call.query["cursor"])
         if "cursor" in call.query
@@ -176,14 +156,6 @@ async def get_log_page(call: Call) -> web.Response:
     page = await log.wait_for_page(cursor, call.query.get("wait", 0))
     onward = {} if page.next is None else {views.NEXT_CURSOR_HEADER: str(page.next)}
     return web.Response(body=page.data, headers=_TEXT | onward)
-
-
-async def list_nodes(call: Call) -> web.Response:
-    """List nodes, with what is booked and used on each."""
-    presenter = Presenter(call.cluster)
-    return json_response(
-        views.NodeList([presenter.node(n) for _, n in sorted(call.cluster.state.nodes.items())])
-    )
 
 
 async def healthz(_: Call) -> web.Response:
@@ -284,9 +256,16 @@ ROUTES = [
         },
         returns=str,
     ),
-    Route(method="GET", path="/v1/nodes", handle=list_nodes, returns=views.NodeList),
+    *admin.ROUTES,
     Route(method="GET", path="/v1/quotas", handle=list_quotas, returns=views.QuotaList),
-    Route(method="POST", path="/v1/quotas", handle=set_quota, body=QuotaRequest, returns=views.QuotaList),
+    Route(
+        method="POST",
+        path="/v1/quotas",
+        handle=set_quota,
+        body=QuotaRequest,
+        returns=views.QuotaList,
+        admin=True,
+    ),
     Route(
         method="GET",
         path="/v1/usage",

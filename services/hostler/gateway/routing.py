@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -16,6 +17,7 @@ from hostler.ledger.state import Job
 from hostler.proto import limits
 from hostler.proto.documents import too_large
 from hostler.proto.job import JobState
+from hostler.proto.messages import Admitted, Caller, Change, What
 from hostler.proto.problems import RefusedError
 from hostler.proto.text import quoted, suggest
 from hostler.proto.units import parse_duration
@@ -36,25 +38,44 @@ class Call:
 
     request: web.Request
     cluster: Cluster
-    user: str
+    caller: Caller
     query: Mapping[str, Any]
 
-    @property
-    def job(self) -> Job:
-        """For what only a job that runs has."""
-        if not isinstance(entry := self.entry, Job):
+    def number(self, of: str) -> int:
+        """The id in the path."""
+        if not re.fullmatch(r"[0-9]{1,18}", text := self.request.match_info["id"]):
+            raise RefusedError(f"there is no {of} {quoted(text)}", "id", 404)
+        return int(text)
+
+    async def entry(self, number: int | None = None, field: str = "id") -> Entry:
+        """The one in the path, by default."""
+        number, state = self.number("job") if number is None else number, self.cluster.state
+        if number > state.last_job:
+            await self.cluster.refresh()
+        if entry := await self.cluster.shelf.find(number):
+            return entry
+        if state.is_archived(number):
+            raise RefusedError(f"job {number} is no longer kept (history.retention)", field, 404)
+        raise RefusedError(no_such_job(number).detail, field, 404)
+
+    def owns(self, entry: Entry) -> bool:
+        return self.caller.admin or entry.spec.user == self.caller.user
+
+    async def own_entry(self, doing: str) -> Entry:
+        if not self.owns(entry := await self.entry()):
+            detail = f"{entry.title} is {entry.spec.user}'s, so {self.caller.user} may not {doing}"
+            raise RefusedError(detail, "id", 403)
+        return entry
+
+    async def job_to_read(self) -> Job:
+        if not isinstance(entry := await self.own_entry("read its output"), Job):
             detail = f"{entry.title} has no output of its own; /v1/jobs?group={entry.id} lists its parts"
             raise RefusedError(detail, "id", 409)
         return entry
 
-    @property
-    def entry(self) -> Entry:
-        text = self.request.match_info["id"]
-        is_id = re.fullmatch(r"[0-9]{1,18}", text)
-        if entry := self.cluster.state.entries.get(int(text) if is_id else 0):
-            return entry
-        refusal = no_such_job(text if is_id else quoted(text))
-        raise RefusedError(refusal.detail, refusal.field, refusal.status)
+    async def change(self, what: What, number: int = 0, name: str = "") -> Admitted:
+        request = Change(self.caller, self.cluster.state.seq, what, await self.body(), number, name)
+        return await self.cluster.ask_admission(request)
 
     async def body(self) -> bytes:
         try:
@@ -82,6 +103,7 @@ class Route:
     query: Mapping[str, Parameter] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
     public: bool = False
+    admin: bool = False
 
     def parse_query(self, request: web.Request) -> dict[str, Any]:
         """An empty value is a parameter left out."""
@@ -98,6 +120,11 @@ class Route:
             except ValueError as error:
                 raise RefusedError(f"{name}: {error}", name, 400) from None
         return parsed
+
+
+def json_response(value: object, status: int = 200, **headers: str) -> web.Response:
+    body = msgspec.json.encode(value) + b"\n"
+    return web.Response(body=body, status=status, content_type="application/json", headers=headers)
 
 
 def whole(description: str, least: int, most: int) -> Parameter:

@@ -1,8 +1,7 @@
-"""The HTTP server: tokens, the bound on open requests, and every error as problem+json."""
+"""The HTTP server, with every error as problem+json."""
 
 import asyncio
-import hmac
-from collections.abc import Awaitable, Callable
+import ssl
 from http import HTTPStatus
 
 import msgspec
@@ -11,10 +10,10 @@ from aiohttp import web
 
 from hostler.bus.connection import BusError
 from hostler.gateway.cluster import Cluster
+from hostler.gateway.door import Door, Handler
 from hostler.gateway.routes import ROUTES
-from hostler.gateway.routing import Call, Route
 from hostler.proto import limits
-from hostler.proto.config import GatewayConfig, read_secret
+from hostler.proto.config import TlsConfig, read_secret
 from hostler.proto.problems import Refusal, RefusedError, UserError
 from hostler.proto.text import quoted
 from hostler.proto.views import Problem
@@ -22,13 +21,9 @@ from hostler.runtime.process import Process
 
 log = structlog.get_logger()
 
-ADMIN = "admin"
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
 
 async def serve(process: Process) -> None:
-    config = process.config.gateway
+    config, tls = process.config.gateway, _tls(process.config.tls)
     door = Door(config, read_secret(config.token_file, "gateway.token_file"), await Cluster.follow(process))
     app = web.Application(middlewares=[_as_problems], client_max_size=limits.BODY_BYTES + 1)
     app.on_response_prepare.append(_forbid_sniffing)
@@ -37,7 +32,7 @@ async def serve(process: Process) -> None:
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, config.host, config.port, backlog=1024).start()
+            await web.TCPSite(runner, config.host, config.port, ssl_context=tls, backlog=1024).start()
         except OSError as error:
             raise UserError(f"cannot listen on {config.host}:{config.port}: {error.strerror}") from None
         process.ready()
@@ -46,37 +41,19 @@ async def serve(process: Process) -> None:
         await runner.cleanup()
 
 
-class Door:
-    def __init__(self, config: GatewayConfig, token: str, cluster: Cluster) -> None:
-        self._most_open = config.max_requests
-        self._token = token.encode()
-        self._cluster = cluster
-        self._open = {"GET": 0, "POST": 0}
-
-    def guarding(self, route: Route) -> Handler:
-        async def handle(request: web.Request) -> web.StreamResponse:
-            if route.public:
-                return await route.handle(Call(request, self._cluster, "", {}))
-            call = Call(request, self._cluster, self._user_of(request), route.parse_query(request))
-            # Counted apart, so that a crowd following logs cannot keep anyone from cancelling.
-            if self._open[route.method] >= self._most_open:
-                limit = f"{self._most_open} open {route.method} requests (gateway.max_requests)"
-                raise RefusedError(f"the gateway is at its limit of {limit}", None, 429)
-            self._open[route.method] += 1
-            try:
-                return await route.handle(call)
-            finally:
-                self._open[route.method] -= 1
-
-        return handle
-
-    def _user_of(self, request: web.Request) -> str:
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            raise RefusedError("send the header Authorization: Bearer TOKEN", "Authorization", 401)
-        if not hmac.compare_digest(token.strip().encode(errors="replace"), self._token):
-            raise RefusedError("this cluster does not know that token", "Authorization", 401)
-        return ADMIN
+def _tls(config: TlsConfig) -> ssl.SSLContext | None:
+    if not (config.enabled or config.cert_file):
+        return None
+    if not config.cert_file:
+        raise UserError("tls.enabled needs tls.cert_file, which only `hostler up` makes by itself")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(config.cert_file, config.key_file or None)
+    except OSError as error:
+        raise UserError(
+            f"tls.cert_file: cannot use {config.cert_file} with its key: {error.strerror}"
+        ) from None
+    return context
 
 
 @web.middleware

@@ -1,49 +1,113 @@
 """Who has held what, and for how long, from the ledger."""
 
+import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from hostler.ledger.state import EVERY_USER, Job, MemberState, Span, State
+from hostler.ledger.entries import Entry
+from hostler.ledger.state import EVERY_USER, Account, Job, MemberState, Span, State
+from hostler.ledger.volumes import Shelf
 from hostler.proto import views
 
 _MOST_IDLE = 100
+# Other requests have their turn after so many jobs.
+_AT_A_TIME = 1000
 
 
 @dataclass
 class _Sum:
-    jobs: set[int] = field(default_factory=set)
+    jobs: int = 0
     gpu_s: float = 0.0
     idle_s: float = 0.0
     core_s: float = 0.0
 
+    def add(self, other: "_Sum") -> None:
+        self.jobs += other.jobs
+        self.gpu_s += other.gpu_s
+        self.idle_s += other.idle_s
+        self.core_s += other.core_s
 
-def usage(state: State, since: float | None, now: float) -> views.Usage:
-    window = Span(since or 0.0, now)
-    users: dict[str | None, _Sum] = defaultdict(_Sum)
-    teams: dict[str | None, _Sum] = defaultdict(_Sum)
-    idle: dict[tuple[int, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for job in (job for job in state.jobs.values() if (job.finished_at or now) >= window.since):
+
+class Tally:
+    """What some jobs used within a window of time. The first of them began at `earliest`."""
+
+    def __init__(self, jobs: Iterable[Entry], window: Span) -> None:
+        self.window = window
+        self.earliest = math.inf
+        self._sums: dict[Account, _Sum] = defaultdict(_Sum)
+        self._idle: list[views.IdleGpus] = []
+        for job in jobs:
+            if isinstance(job, Job) and job.attempts:
+                self.earliest = min(self.earliest, job.attempts[0].started_at)
+                if (job.finished_at or window.until) >= window.since:
+                    self._count(job)
+        self._keep_the_worst()
+
+    def add(self, other: "Tally") -> None:
+        for account, total in other._sums.items():
+            self._sums[account].add(total)
+        self._idle += other._idle
+        self._keep_the_worst()
+
+    def usage(self) -> views.Usage:
+        users, teams = defaultdict[str | None, _Sum](_Sum), defaultdict[str | None, _Sum](_Sum)
+        for account, total in self._sums.items():
+            users[account.user].add(total)
+            teams[account.team].add(total)
+        since, until = (datetime.fromtimestamp(at, UTC) for at in self.window)
+        return views.Usage(
+            since=since if self.window.since else None,
+            until=until,
+            users=_rows(users),
+            teams=_rows(teams),
+            idle=self._idle,
+        )
+
+    def _count(self, job: Job) -> None:
+        window, total = self.window, _Sum()
+        idle: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         for member in (member for attempt in job.attempts for member in attempt.members):
             if held_s := _held_s(member, window):
-                each = _share(member, now) / max(1, len(member.gpus))
-                idle_s = {gpu: each * _within(spans, window, member) for gpu, spans in member.idle.items()}
-                for total in (users[job.spec.user], teams[job.spec.team]):
-                    total.jobs.add(job.id)
-                    total.gpu_s += each * len(member.gpus) * held_s
-                    total.idle_s += sum(idle_s.values())
-                    total.core_s += member.booking.cpus * held_s
-                for gpu, seconds in idle_s.items():
-                    idle[job.id, member.booking.node][gpu] += seconds
-    worst = sorted(idle.items(), key=lambda item: -sum(item[1].values()))[:_MOST_IDLE]
-    return views.Usage(
-        since=None if since is None else datetime.fromtimestamp(since, UTC),
-        until=datetime.fromtimestamp(now, UTC),
-        users=_rows(users),
-        teams=_rows(teams),
-        idle=[_idle(state.jobs[job], node, gpus) for (job, node), gpus in worst if any(gpus.values())],
-    )
+                each = _share(member, window.until) / max(1, len(member.gpus))
+                total.jobs = 1
+                total.gpu_s += each * len(member.gpus) * held_s
+                total.core_s += member.booking.cpus * held_s
+                for gpu, spans in member.idle.items():
+                    idle[member.booking.node][gpu] += (idle_s := each * _within(spans, window, member))
+                    total.idle_s += idle_s
+        if total.jobs:
+            self._sums[job.queue.account].add(total)
+            self._idle += [_idle(job, node, gpus) for node, gpus in idle.items() if any(gpus.values())]
+
+    def _keep_the_worst(self) -> None:
+        self._idle = sorted(self._idle, key=lambda each: -each.idle_gpu_hours)[:_MOST_IDLE]
+
+
+class Hours:
+    """Usage, with the archive's. A volume is read once, unless the window begins in the middle of it."""
+
+    def __init__(self, state: State, shelf: Shelf) -> None:
+        self._state = state
+        self._shelf = shelf
+        self._whole: dict[str, Tally] = {}
+
+    async def usage(self, since: float | None, now: float) -> views.Usage:
+        window, volumes = Span(since or 0.0, now), list(self._state.volumes)
+        jobs, tally = list(self._state.jobs.values()), Tally((), window)
+        for first in range(0, len(jobs), _AT_A_TIME):
+            tally.add(Tally(jobs[first : first + _AT_A_TIME], window))
+            await asyncio.sleep(0)
+        self._whole = {each.name: self._whole[each.name] for each in volumes if each.name in self._whole}
+        for volume in (each for each in volumes if each.until >= window.since):
+            if (whole := self._whole.get(volume.name)) is None:
+                entries = (await self._shelf.read(volume)).values()
+                whole = self._whole[volume.name] = Tally(entries, Span(0.0, now))
+            is_cut = whole.earliest < window.since
+            tally.add(Tally((await self._shelf.read(volume)).values(), window) if is_cut else whole)
+        return tally.usage()
 
 
 def quotas(state: State) -> views.QuotaList:
@@ -86,7 +150,7 @@ def _rows(totals: Mapping[str | None, _Sum]) -> list[views.Use]:
     return [
         views.Use(
             name=name,
-            jobs=len(total.jobs),
+            jobs=total.jobs,
             gpu_hours=_hours(total.gpu_s),
             idle_gpu_hours=_hours(total.idle_s),
             core_hours=_hours(total.core_s),

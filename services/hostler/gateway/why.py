@@ -4,8 +4,9 @@ from functools import cached_property
 
 from hostler.gateway import groups, tenants
 from hostler.gateway.cluster import Cluster
+from hostler.ledger.attempts import FREE_REQUEUES
 from hostler.ledger.entries import Entry, Group
-from hostler.ledger.state import Attempt, Job, Queue
+from hostler.ledger.state import Attempt, Job, Queue, State
 from hostler.proto.job import JobState
 from hostler.proto.units import format_duration
 
@@ -13,9 +14,9 @@ from hostler.proto.units import format_duration
 class Why:
     """Good for one answer."""
 
-    def __init__(self, cluster: Cluster, now: float) -> None:
+    def __init__(self, cluster: Cluster, state: State, now: float) -> None:
         self._cluster = cluster
-        self._state = cluster.state
+        self._state = state
         self._now = now
 
     def reason(self, entry: Entry) -> str:
@@ -41,7 +42,7 @@ class Why:
         where = ", ".join(dict.fromkeys(node.info.name for node in nodes))
         for node in nodes:
             if node.silent_since is not None:
-                hint = "; a forced cancel gives it up" if job.cancelled_by else ""
+                hint = "; a forced cancel gives it up" if job.cancelled_by else _if_lost(job)
                 return f"last seen on {node.info.name}, but {self._cluster.condition(node)[1]}{hint}"
         if job.state == JobState.SUSPENDED:
             return f"made way for job {attempt.in_favour_of}; {self._wait_reason(job)}"
@@ -86,6 +87,14 @@ class Why:
             for first, reason in waits.reasons.items()
             if first in jobs and first != waits.blocker
         }
+
+
+def _if_lost(job: Job) -> str:
+    if job.is_replica:
+        return ""
+    if job.spec.on_node_loss == "requeue" and job.node_faults < FREE_REQUEUES:
+        return "; it is requeued after placement.node_loss, if another node could run it"
+    return "; it keeps its room until the node is back or is declared dead"
 
 
 def _stopping(job: Job, attempt: Attempt, where: str) -> str:

@@ -6,18 +6,21 @@ Stored ledgers are replayed through this code, so what it accepts and refuses is
 
 from typing import NamedTuple, assert_never
 
-from hostler.ledger import attempts, preemption, remedies
+from hostler.ledger import archive, attempts, nodes, preemption, remedies
 from hostler.ledger.entries import Group, Schedule, Service
 from hostler.ledger.groups import batches, schedules, services
 from hostler.ledger.groups.cancel import cancel
 from hostler.ledger.groups.make import make
 from hostler.ledger.groups.settle import settle
-from hostler.ledger.state import Node, State
+from hostler.ledger.state import State, Token
 from hostler.proto import events as e
+from hostler.proto import limits
 from hostler.proto.problems import Refusal
 
 
 class Accepted(NamedTuple):
+    """`job` is the id of the entry or the token that the request was about, or 0."""
+
     job: int
     replayed: bool = False
 
@@ -30,15 +33,16 @@ def apply(state: State, seq: int, record: e.Record) -> list[Outcome]:
     state.seq = seq
     state.now = record.at  # not the greatest so far, or one writer's wrong clock would stop time for good
     state.env_freed.clear()
+    state.events += len(record.events)
     outcomes: list[Outcome] = []
     for event in record.events:
         outcome = None
         if isinstance(event, e.Submitted):
             outcome = _submit(state, event)
-        elif isinstance(event, e.CancelRequested | e.Scaled | e.Fired | e.Rerun):
+        elif isinstance(event, e.Change):
             outcome = _change(state, event)
-        elif isinstance(event, e.QuotaSet):
-            outcome = _set_quota(state, event)
+        elif isinstance(event, e.Upkeep):
+            outcome = _keep_up(state, event)
         elif isinstance(event, e.Takeover):
             state.ledger = state.ledger or record.id
             state.epoch = max(state.epoch, event.epoch)
@@ -69,16 +73,19 @@ def _submit(state: State, event: e.Submitted) -> Outcome:
     if earlier := earlier_use(state, caller, event.key, event.digest):
         return earlier
     spec = event.spec
-    if unknown := [each for each in spec.after if each not in state.entries]:
+    if unknown := [each for each in spec.after if not 0 < each <= state.last_job]:
         return Refusal(f"after: there is no job {unknown[0]}", "after")
     whose = "" if caller == spec.user else f" for {spec.user}"
-    entry = make(state, spec, f"submitted by {caller}{whose}", after=spec.after)
+    # Admission has seen to it that those which are archived succeeded.
+    after = [each for each in spec.after if each in state.entries]
+    entry = make(state, spec, f"submitted by {caller}{whose}", after=after)
     if event.key is not None:
         state.keys[caller, event.key] = (entry.id, event.digest)
+        entry.once = (caller, event.key) if event.key.startswith(limits.ONCE) else None
     return Accepted(entry.id)
 
 
-def _change(state: State, event: e.CancelRequested | e.Scaled | e.Fired | e.Rerun) -> Outcome:
+def _change(state: State, event: e.Change) -> Outcome:
     entry = state.entries.get(event.job)
     if entry is None:
         return no_such_job(event.job)
@@ -102,27 +109,39 @@ def _change(state: State, event: e.CancelRequested | e.Scaled | e.Fired | e.Reru
     return Accepted(entry.id)
 
 
-def _set_quota(state: State, event: e.QuotaSet) -> Outcome:
-    quotas = state.guarantees if event.of == "team" else state.caps
-    if event.gpus is None:
-        quotas.pop(event.name, None)
-    else:
-        quotas[event.name] = event.gpus
+def _keep_up(state: State, event: e.Upkeep) -> Outcome:
+    match event:
+        case e.QuotaSet():
+            quotas = state.guarantees if event.of == "team" else state.caps
+            if event.gpus is None:
+                quotas.pop(event.name, None)
+            else:
+                quotas[event.name] = event.gpus
+        case e.TokenIssued():
+            if event.digest not in state.tokens:
+                state.last_token += 1
+                token = Token(state.last_token, event.user, event.admin, event.teams, state.now, event.by)
+                state.tokens[event.digest] = token
+            return Accepted(state.tokens[event.digest].id)
+        case e.TokenRevoked():
+            state.tokens = {digest: each for digest, each in state.tokens.items() if each.id != event.token}
+        case e.NodeSet():
+            return nodes.set_node(state, event) or Accepted(0)
+        case e.Archived():
+            archive.archive(state, event)
+        case e.Expired():
+            archive.expire(state, event)
+        case _:
+            assert_never(event)
     return Accepted(0)
 
 
 def _decide(state: State, record_id: str, event: e.Fact | e.Booking | e.Remedy) -> None:
     match event:
-        case e.NodeJoined(node=info) if state.may_join(info):
-            node = state.nodes.setdefault(info.name, Node(info))
-            node.info, node.silent_since, node.changed_seq = info, None, state.seq
-            remedies.recount(state, node)
         case e.NodeJoined():
-            pass
-        case e.NodeFellSilent(node=name):
-            if name in state.nodes and state.nodes[name].silent_since is None:
-                state.nodes[name].silent_since = state.now
-                remedies.recount(state, state.nodes[name])
+            nodes.join(state, event.node)
+        case e.NodeFellSilent():
+            nodes.fall_silent(state, event.node)
         case e.Started():
             attempts.start(state, record_id, event)
         case e.Launched():

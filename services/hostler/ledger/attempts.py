@@ -15,7 +15,8 @@ from hostler.proto.job import Exit, JobState, Member, Stop
 from hostler.proto.text import count
 from hostler.proto.units import format_duration, format_size
 
-# How often a job goes back to the queue, without using up a retry, when a node cannot start it.
+# How often a job goes back to the queue, without using up a retry, when a node cannot start it or,
+# if it asked for that, loses it.
 FREE_REQUEUES = 5
 # Once one member of a gang has made way, the others have at least this long to finish saving.
 GANG_SAVES_WITHIN_S = 600.0
@@ -136,7 +137,7 @@ def describe_turn(turn_s: float | None) -> str:
 
 def describe_evacuation(event: e.Evacuated) -> str:
     how = "starts again, as its checkpoints are there" if event.afresh else "goes on from its checkpoints"
-    return f"zone {event.zone} is lost, so it {how}"
+    return f"{event.place} is lost, so it {how}"
 
 
 def _may_have(state: State, job: Job, members: Sequence[Member]) -> bool:
@@ -150,6 +151,8 @@ def _may_have(state: State, job: Job, members: Sequence[Member]) -> bool:
         if (
             node is None
             or node.silent_since is not None
+            or node.drained
+            or not node.fenced.keys().isdisjoint(booking.gpus)
             or not node.info.meets(roles[index].shape.constraints)
         ):
             return False
@@ -191,7 +194,7 @@ def _settle(state: State, job: Job, attempt: Attempt) -> None:
         job.preemptions += 1
         job.queue = job.queue._replace(storages=_storages(attempt))
         _requeue(state, job, f"{outcome.reason}; it goes on in a new attempt", at)
-    elif outcome.cause in ("node_fault", "port_taken") and job.node_faults < FREE_REQUEUES:
+    elif _is_the_nodes_fault(job, outcome) and job.node_faults < FREE_REQUEUES:
         job.node_faults += 1
         _requeue(state, job, f"{outcome.reason}; it is queued again", at)
     elif job.retries_used < job.spec.retries:
@@ -200,6 +203,11 @@ def _settle(state: State, job: Job, attempt: Attempt) -> None:
         _requeue(state, job, f"{outcome.reason}; {retry} is queued", at)
     else:
         finish(state, job, JobState.FAILED, outcome.reason, at)
+
+
+def _is_the_nodes_fault(job: Job, exit: Exit) -> bool:
+    asked = exit.cause == "lost" and job.spec.on_node_loss == "requeue"
+    return asked or exit.cause in ("node_fault", "port_taken")
 
 
 def _precedence(exit: Exit, clean: bool) -> tuple[int, float]:

@@ -20,7 +20,7 @@ class Entry:
     """It `awaits` the entries that must be done before it begins. Its `variables` go to all of its jobs.
 
     `home` is the id that its directory is named for, which a rerun takes over. `pipeline` is that of the
-    pipeline that it is a part of.
+    pipeline that it is a part of. `once` is the caller and the idempotency key that go when it does.
     """
 
     id: int
@@ -36,6 +36,7 @@ class Entry:
     cancelled_by: str | None = None
     finished_at: float | None = None
     story: list[Line] = field(default_factory=list)
+    once: tuple[str, str] | None = None
 
     @property
     def kind(self) -> str:
@@ -58,7 +59,7 @@ class Entry:
 
 @dataclass(slots=True, kw_only=True)
 class Group(Entry):
-    """`parts` are all that it has made, the `live` among them, and `counts` their states.
+    """`parts` are what it has made, less the archived, the `live` among them, and `counts` the states of all.
 
     It is the rerun of an `earlier` group. Its `culprit` is the first part that did not succeed.
     """
@@ -70,6 +71,11 @@ class Group(Entry):
     culprit: int | None = None
     earlier: int | None = None
     rerun_as: int | None = None
+
+    @property
+    def links(self) -> list[int]:
+        """The entries that it may have to look at, beyond its parts."""
+        return [each for each in (*self.awaits, self.culprit, self.earlier, self.rerun_as) if each]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -89,6 +95,10 @@ class Pipeline(Group):
     """`steps` are its own parts, or those of an earlier run that were done."""
 
     steps: list[int] = field(default_factory=list)
+
+    @property
+    def links(self) -> list[int]:
+        return [*super(Pipeline, self).links, *self.steps]
 
 
 @dataclass(slots=True, kw_only=True)

@@ -91,6 +91,7 @@ def finish(state: State, entry: Entry, to: JobState, reason: str, at: float) -> 
         del state.groups[entry.id]
         state.services.pop(entry.id, None)
     entry.finished_at = at
+    state.finished[entry.id] = None
     entry.story.append(Line(at, to.value, reason))
     stir(state, entry)
     if (parent := state.parent_of(entry)) and to != JobState.SUCCEEDED:

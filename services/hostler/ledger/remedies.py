@@ -3,7 +3,7 @@
 from hostler.ledger import attempts
 from hostler.ledger.entries import Line
 from hostler.ledger.moves import dequeue, enqueue, stir
-from hostler.ledger.state import Node, State
+from hostler.ledger.state import Job, MemberState, Node, State
 from hostler.proto import events as e
 from hostler.proto.job import Exit, JobState, Stop
 
@@ -25,6 +25,12 @@ def recount(state: State, node: Node) -> None:
             attempt = replica.attempts[-1]
             if attempt.checked_at is not None and (node.silent_since is not None or attempt.fault):
                 attempt.checked_at, attempt.fault = state.now, attempt.fault or "its node was silent"
+    stir_services(state, node)
+
+
+def stir_services(state: State, node: Node) -> None:
+    for member in node.members.values():
+        if replica := state.replicas.get(member.job):
             stir(state, state.parent_of(replica))
 
 
@@ -38,16 +44,30 @@ def give_up(state: State, event: e.GivenUp) -> None:
 
 def evacuate(state: State, event: e.Evacuated) -> None:
     job = state.jobs.get(event.job)
-    if job is None or len(job.attempts) != event.attempt or job.spec.preempt not in ("requeue", "auto"):
+    if job is None or len(job.attempts) != event.attempt:
+        return
+    if job.spec.preempt not in ("requeue", "auto") and job.spec.on_node_loss != "requeue":
         return
     if attempt := job.live_attempt:
-        if lost := [member for member in attempt.members if state.is_silent(member)]:
-            attempt.evacuated = event
-            attempts.stop(state, job, Stop(job.spec.signal, job.spec.grace_s))
-        for member in lost:
-            attempts.end(state, member, Exit("lost", None, f"lost: zone {event.zone} is silent", state.now))
+        if silent := [member for member in attempt.members if state.is_silent(member)]:
+            job.node_faults += not event.zone and not attempt.evacuated
+            lose(state, job, silent, Exit("lost", None, f"lost: {event.place} is silent", state.now), event)
     elif job.state == JobState.PENDING and job.queue.storages and event.afresh:
-        dequeue(state, job)
-        job.queue = job.queue._replace(storages=())
-        enqueue(state, job)
-        job.story.append(Line(state.now, "requeued", attempts.describe_evacuation(event)))
+        start_afresh(state, job, event)
+
+
+def lose(state: State, job: Job, members: list[MemberState], exit: Exit, requeue: e.Evacuated | None) -> None:
+    """Ends these members without their agent's word."""
+    if requeue:
+        job.attempts[-1].evacuated = requeue
+        attempts.stop(state, job, Stop(job.spec.signal, job.spec.grace_s))
+    for member in members:
+        attempts.end(state, member, exit)
+
+
+def start_afresh(state: State, job: Job, event: e.Evacuated) -> None:
+    """For a job that waits for the nodes which have its checkpoints."""
+    dequeue(state, job)
+    job.queue = job.queue._replace(storages=())
+    enqueue(state, job)
+    job.story.append(Line(state.now, "requeued", attempts.describe_evacuation(event)))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from hostler.ledger.books import Books
 from hostler.ledger.entries import Entry, Group, Service
 from hostler.proto import limits
-from hostler.proto.events import Evacuated
+from hostler.proto.events import Evacuated, Volume
 from hostler.proto.job import Answer, Exit, JobState, MakeWay, Member, Progress, Shape, Stop
 from hostler.proto.node import Gpu, NodeInfo
 
@@ -267,13 +267,19 @@ class Hold(NamedTuple):
 
 @dataclass(slots=True)
 class Node:
-    """`members` are those whose exit is not confirmed. `changed_seq` is when its orders last changed."""
+    """`members` are those whose exit is not confirmed. `changed_seq` is when its orders last changed.
+
+    `drained` says who closed it to new jobs and why, and `fenced` the same of single GPUs.
+    """
 
     info: NodeInfo
     silent_since: float | None = None
     books: Books = field(default_factory=Books)
     members: dict[str, MemberState] = field(default_factory=dict)
     changed_seq: int = 0
+    drained: str | None = None
+    fenced: dict[str, str] = field(default_factory=dict)
+    dead_by: str | None = None
 
     def is_stacked(self, gpus: Sequence[str]) -> bool:
         """Whether any of these has as many jobs suspended on it as it may."""
@@ -281,6 +287,15 @@ class Node:
             uuid for member in self.members.values() if member.is_suspended for uuid in member.booking.gpus
         ]
         return any(under.count(uuid) >= limits.SUSPENDED_PER_GPU for uuid in gpus)
+
+
+class Token(NamedTuple):
+    id: int
+    user: str
+    admin: bool
+    teams: tuple[str, ...]
+    issued_at: float
+    by: str
 
 
 @dataclass(slots=True)
@@ -297,6 +312,9 @@ class State:
     fairness, `accounts` counts unfinished jobs, `served` is when each account last gave up room, `advanced`
     when a job of each queue last had its first start, and `turns` when one that was overdue last got its
     turn.
+
+    `finished` are the entries that have ended, in that order, until they are archived in the `volumes`.
+    `events` counts all that were ever applied. The `removed` names are of nodes that may not join again.
     """
 
     ledger: str = ""
@@ -334,6 +352,12 @@ class State:
     turns: dict[Queue, Turn] = field(default_factory=dict)
     appetite: Appetite = field(default_factory=Appetite)
     requeued_seq: int = 0
+    events: int = 0
+    finished: dict[int, None] = field(default_factory=dict)
+    volumes: list[Volume] = field(default_factory=list)
+    last_token: int = 0
+    tokens: dict[str, Token] = field(default_factory=dict)  # by digest
+    removed: dict[str, str] = field(default_factory=dict)  # name: by whom
 
     @property
     def pending(self) -> int:
@@ -351,13 +375,19 @@ class State:
         parent = self.entries.get(entry.parent or 0)
         return parent if isinstance(parent, Group) else None
 
+    def is_archived(self, entry: int) -> bool:
+        """Or even forgotten."""
+        return 0 < entry <= self.last_job and entry not in self.entries
+
     def cap_of(self, user: str) -> int | None:
         return self.caps.get(user, self.caps.get(EVERY_USER))
 
     def address(self, member: MemberState) -> str | None:
         """Where a replica, or a member with a role, is to listen."""
-        host, port = self.nodes[member.booking.node].info.address, member.booking.own_port
-        return None if port is None else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        if (port := member.booking.own_port) is None or (node := self.nodes.get(member.booking.node)) is None:
+            return None
+        host = node.info.address
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     def is_silent(self, member: MemberState) -> bool:
         return member.exit is None and self.nodes[member.booking.node].silent_since is not None
@@ -377,7 +407,8 @@ class State:
 
     def may_join(self, info: NodeInfo) -> bool:
         """Another agent can take a node's name only when that node is silent, and may be running nothing."""
-        node = self.nodes.get(info.name)
-        if node is None or node.info.agent_id == info.agent_id:
+        if (node := self.nodes.get(info.name)) is None:
+            return info.name not in self.removed
+        if node.info.agent_id == info.agent_id:
             return True
         return node.silent_since is not None and not node.members

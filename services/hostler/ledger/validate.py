@@ -51,7 +51,10 @@ def validate(state: State) -> None:
 
 def _validate_entries(state: State) -> None:
     assert not state.stirred, "something was left unsettled"
-    assert list(state.entries) == list(range(1, state.last_job + 1))
+    assert list(state.entries) == sorted(state.entries), "entries are out of order"
+    assert state.finished.keys() == {each.id for each in state.entries.values() if each.state.finished}
+    assert list(state.jobs) == [each.id for each in state.entries.values() if isinstance(each, Job)]
+    assert all(each in state.entries for ids in state.dependants.values() for each in ids)
     unfinished = [entry for entry in state.entries.values() if not entry.state.finished]
     assert dict(state.env_users) == dict(Counter(ref for each in unfinished for ref in each.spec.env_refs))
     assert list(state.groups) == [each.id for each in unfinished if isinstance(each, Group)]
@@ -63,7 +66,10 @@ def _validate_entries(state: State) -> None:
     for group in (each for each in state.entries.values() if isinstance(each, Group)):
         parts = [state.entries[each] for each in group.parts]
         assert list(group.live) == [part.id for part in parts if not part.state.finished], group
-        assert +group.counts == Counter(part.state for part in parts), group
+        archived = group.counts.copy()
+        archived.subtract(part.state for part in parts)
+        may_be = isinstance(group, Service | Schedule)
+        assert all(n == 0 or (n > 0 and may_be and each.finished) for each, n in archived.items()), group
         if not (group.state.finished or group.awaits or isinstance(group, Service | Schedule)):
             assert group.live, f"{group.title} has nothing left to end it"
 

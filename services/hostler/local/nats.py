@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from hostler.proto.config import TlsConfig
 from hostler.proto.home import cache_home
 from hostler.proto.problems import UserError
 
@@ -37,12 +38,16 @@ class Server(NamedTuple):
             f"{_dotted(_SURVIVES_POWER_CUTS)} or newer on PATH."
         )
 
-    def configuration(self, host: str, port: int, store: Path, users: str) -> str:
+    def configuration(self, host: str, port: int, store: Path, tls: TlsConfig) -> str:
+        """For a file that has users.conf beside it."""
         jetstream = {"store_dir": str(store)}
         if self.version >= _SYNCS:  # an older server refuses to start with this setting
             jetstream["sync_interval"] = "always"
         settings = {"host": host, "port": port, "jetstream": jetstream}
-        return "".join(f"{k}: {json.dumps(v, ensure_ascii=False)}\n" for k, v in settings.items()) + users
+        if tls.cert_file:
+            settings["tls"] = {"cert_file": tls.cert_file, "key_file": tls.key_file or tls.cert_file}
+        lines = [f"{name}: {json.dumps(value, ensure_ascii=False)}\n" for name, value in settings.items()]
+        return "".join(lines) + "include users.conf\n"
 
 
 def find_server(configured: str, say: Callable[[str], None]) -> Server:

@@ -27,7 +27,8 @@ class Booker:
         self._first_port = first_port
         self._peak: Peak | None = None
         for job, hold in self._state.holds.items():
-            if all(map(floor.could_hold, hold.members)):
+            resumes = job in self._state.suspended
+            if all(floor.could_hold(member, resumes) for member in hold.members):
                 floor.hold(job, hold)
                 teams.add(self._state.jobs[job], hold.members)
             else:

@@ -26,6 +26,7 @@ class Lack(IntEnum):
     BACKING = 6
     PLACE = 7
     WAY_OUT = 8
+    DRAINED = 9
 
 
 class Miss(NamedTuple):
@@ -88,6 +89,8 @@ class Need(NamedTuple):
 
 def miss(need: Need, room: Room) -> Miss | None:
     """The first thing that the node lacks."""
+    if room.drained and need.place is None:
+        return Miss(room, Lack.DRAINED, 0)
     room = need.sees(room)
     shape, info, books = need.shape, room.info, room.books
     if shape.gpus and (most := max(map(len, _free_by_model(need, room)), default=0)) < shape.gpus:

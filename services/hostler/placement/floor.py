@@ -7,6 +7,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from hostler.ledger.books import Books
+from hostler.ledger.nodes import problem_of
 from hostler.ledger.state import Hold, Job, MemberState, State
 from hostler.placement.cpus.allocator import Allocator
 from hostler.placement.fit import Need, miss
@@ -67,10 +68,12 @@ class Floor:
             node, report = state.nodes[name], reports.get(name)
             if report is None or node.silent_since is not None:
                 self.unavailable[name] = "its agent is not reporting"
-            elif report.problem:
-                self.unavailable[name] = report.problem
+            elif problem := problem_of(state, report):
+                self.unavailable[name] = problem
+            elif node.drained and not any(member.is_suspended for member in node.members.values()):
+                self.unavailable[name] = node.drained
             else:
-                faulty = [uuid for uuid, use in report.gpus.items() if use.fault]
+                faulty = [uuid for uuid, use in report.gpus.items() if use.fault] + list(node.fenced)
                 healthy = (
                     [gpu for gpu in node.info.gpus if gpu.uuid not in faulty] if faulty else node.info.gpus
                 )
@@ -88,6 +91,7 @@ class Floor:
                     offers.oversubscribe if offers else 1.0,
                     self.reserves.on if self.reserves.wanted else None,
                     config.placement.borrowing,
+                    node.drained,
                 )
         self.rooms = dict(self._bare)
         stopping, running = JobState.STOPPING, JobState.RUNNING
@@ -144,15 +148,16 @@ class Floor:
                 del self._held[name][job]
                 self._refresh(name)
 
-    def could_hold(self, member: Member) -> bool:
+    def could_hold(self, member: Member, resumes: bool) -> bool:
         room = self._bare.get(member.node)
-        return room is not None and Books().fits(room.healthy, member)
+        return room is not None and (resumes or not room.drained) and Books().fits(room.healthy, member)
 
     def could_ever_hold(self, needs: Sequence[Need]) -> bool:
         """Not if it takes a node that is absent, or a GPU that is faulty."""
         wanted = len(needs)
         empties = (
-            Room(r.info, Books(), r.gpus, None, self.reserve_mib, uses=r.uses) for r in self._bare.values()
+            Room(r.info, Books(), r.gpus, None, self.reserve_mib, uses=r.uses, drained=r.drained)
+            for r in self._bare.values()
         )
         if needs[-1].helper:
             return place(needs, {room.info.name: room for room in empties}) is not None

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 
 import structlog
 
-from hostler.bus.connection import BusError, NobodyThereError
+from hostler.bus.connection import BusError
 from hostler.bus.stream import FencedError
 from hostler.ledger.follower import Follower
 from hostler.proto import subjects
 from hostler.proto.events import Decision, Record, Takeover
-from hostler.proto.problems import UserError
+from hostler.proto.messages import CURRENT_S
+from hostler.runtime.process import RestartError
+from hostler.runtime.standby import until_vacant
 
 log = structlog.get_logger()
 
-_MISSED_PINGS = 3
 _READ_BACK_S = 5.0
 
 
@@ -28,7 +29,7 @@ class Leadership:
     async def take(self) -> None:
         """Stands by for as long as another placement answers, then leads."""
         while True:
-            await self._until_nobody_leads()
+            await until_vacant(self._follower.stream.bus, "placement")
             await self._follower.catch_up()
             epoch = self._follower.state.epoch + 1
             try:
@@ -43,7 +44,13 @@ class Leadership:
 
     def check(self) -> None:
         if self._follower.state.epoch != self._epoch:
-            raise UserError("another placement has taken over; once restarted, this one stands by")
+            raise RestartError("another placement has taken over, so this one stands by")
+
+    async def confirm(self) -> None:
+        """Before orders go out. One that was paused or cut off may have been replaced without knowing."""
+        if not self._follower.was_current(CURRENT_S):
+            await self._follower.refresh(_READ_BACK_S)
+        self.check()
 
     async def commit(self, decisions: Sequence[Decision]) -> None:
         """Returns when they are read back. After a BusError, decide anew from what the ledger then holds."""
@@ -60,19 +67,3 @@ class Leadership:
         record = Record(id=secrets.token_hex(8), at=time.time(), epoch=epoch, events=tuple(decisions))
         seq = await follower.stream.append(subjects.LEDGER_DECISIONS, record, after=follower.decisions_seq)
         await follower.reach(seq, _READ_BACK_S)
-
-    async def _until_nobody_leads(self) -> None:
-        bus = self._follower.stream.bus
-        missed = 0
-        while missed < _MISSED_PINGS:
-            try:
-                await bus.ping("placement")
-            except NobodyThereError:
-                # After NATS restarts, the leader may simply be slower to reconnect than we were.
-                if not bus.reconnected or time.monotonic() - bus.connected_at > _MISSED_PINGS:
-                    return
-            except BusError:
-                missed = missed + 1 if bus.connected else 0
-            else:
-                missed = 0
-            await asyncio.sleep(1)

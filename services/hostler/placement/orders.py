@@ -1,13 +1,20 @@
 """What the ledger says that a node should be running."""
 
+import hmac
+
 from hostler.ledger.state import Job, MemberState, Node, State
 from hostler.proto.cpus import Grant
 from hostler.proto.job import Gang, Launch, Stop
 from hostler.proto.messages import Order
 
 
-def order(state: State, node: Node, member: MemberState, grant: Grant | None = None) -> Order:
-    """Its `env` still lacks the user's variables, which are not in the ledger."""
+def order(
+    state: State, node: Node, member: MemberState, grant: Grant | None = None, salt: bytes = b""
+) -> Order:
+    """Its `env` still lacks the user's variables, which are not in the ledger.
+
+    `salt` goes into its gang's secret, as the users of a node can see the key in the name of a cgroup.
+    """
     job = state.jobs[member.job]
     attempt, launched = job.attempts[-1], member.launched_at is not None
     # The others may need their helpers until they have saved.
@@ -15,7 +22,7 @@ def order(state: State, node: Node, member: MemberState, grant: Grant | None = N
     return Order(
         key=member.key,
         launched=launched,
-        launch=None if launched else _launch(state, job, node, member),
+        launch=None if launched else _launch(state, job, node, member, salt),
         env=None if launched else _variables(state, job, member),
         stop=None if needed else attempt.stop,
         make_way=member.make_way,
@@ -35,7 +42,7 @@ def _variables(state: State, job: Job, member: MemberState) -> dict[str, str]:
     return variables
 
 
-def _launch(state: State, job: Job, node: Node, member: MemberState) -> Launch:
+def _launch(state: State, job: Job, node: Node, member: MemberState, salt: bytes) -> Launch:
     spec, booking = job.spec, member.booking
     role = spec.roles[booking.role]
     return Launch(
@@ -54,17 +61,19 @@ def _launch(state: State, job: Job, node: Node, member: MemberState) -> Launch:
         time_limit_s=None if member.helper else spec.time_limit_s,
         stop=Stop(spec.signal, spec.grace_s),
         signal_asked=spec.signal_asked,
-        gang=_gang(state, job, member),
+        gang=_gang(state, job, member, salt),
         oversubscribes=booking.oversubscribes,
         pinned=booking.pinned,
         home=job.home,
         pipeline=job.pipeline,
         port=booking.own_port,
         check=spec.check,
+        user=spec.user,
+        personal=spec.personal,
     )
 
 
-def _gang(state: State, job: Job, member: MemberState) -> Gang | None:
+def _gang(state: State, job: Job, member: MemberState, salt: bytes) -> Gang | None:
     members = job.attempts[-1].mains
     first = members[0]
     if member.helper or not first.booking.ports:
@@ -75,5 +84,5 @@ def _gang(state: State, job: Job, member: MemberState) -> Gang | None:
         address=state.nodes[first.booking.node].info.address if len(members) > 1 else "127.0.0.1",
         port=first.booking.ports[0],
         control_port=first.booking.ports[1],
-        secret=first.key,
+        secret=hmac.digest(salt, first.key.encode(), "sha256")[:16].hex(),
     )

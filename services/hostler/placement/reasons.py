@@ -165,5 +165,7 @@ def _describe(shape: Shape, miss: Miss) -> str:
             return (
                 f"GPUs that need not be borrowed: {info.name} could not suspend it; preempt: requeue would do"
             )
+        case Lack.DRAINED:
+            return f"a node: {info.name} is {room.drained}"
         case Lack.PLACE:
             return f"a job to end: {info.name} runs its limit of {limits.JOBS_PER_NODE:,}"

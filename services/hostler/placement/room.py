@@ -36,6 +36,7 @@ class Room:
     Cards whose `uses` say that they can swap tenants are lent up to `oversubscribe` times over.
     `hunger` is None while the CPU allocator knows of no kind of job.
     `reserve_on` gives each node's reserve, if any service has fewer replicas than at its peak.
+    One that is `drained` is there only for its suspended jobs to resume in.
     A room is replaced when its books change, so what was `tried` in it holds for all the jobs of a sweep.
     """
 
@@ -51,6 +52,7 @@ class Room:
     oversubscribe: float = 1.0
     reserve_on: Callable[[str], Reserve | None] | None = None
     lends_reserve: bool = True
+    drained: str | None = None
     tried: dict[object, tuple[Any, ...]] = field(default_factory=dict)
     _most_gpus: int | None = None
 
@@ -85,6 +87,7 @@ class Room:
             self.oversubscribe,
             self.reserve_on,
             self.lends_reserve,
+            self.drained,
         )
 
     def with_members(self, job: int, members: Iterable[Member]) -> "Room":

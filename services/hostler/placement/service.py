@@ -17,12 +17,13 @@ from hostler.placement import curves
 from hostler.placement.allocate import allocate
 from hostler.placement.cpus.allocator import Allocator
 from hostler.placement.cpus.explain import explain
+from hostler.placement.evacuate import evacuations
 from hostler.placement.leadership import Leadership
 from hostler.placement.observe import observe
 from hostler.placement.orders import order
-from hostler.placement.zones import evacuations
 from hostler.proto import limits, subjects
 from hostler.proto.codec import batches, encode
+from hostler.proto.config import read_secret
 from hostler.proto.cpus import ExplainCpus
 from hostler.proto.events import Decision, Evacuated, Exited, NodeFellSilent
 from hostler.proto.messages import HEARTBEAT_S, Offers, Orders, Ranking, Report, Waits
@@ -41,7 +42,7 @@ _MOST_EVACUATIONS = 500
 
 
 async def serve(process: Process) -> None:
-    follower = await Follower.start(process)
+    follower = await Follower.start(process.bus, process.spawn)
     placement = Placement(process, follower)
     await placement.listen()
     process.ready()
@@ -63,6 +64,7 @@ class Placement:
         self._curves = store.curves(process.bus)
         self._cpus = Allocator(follower.state, process.config.placement.cpu_policy)
         self._spawn = process.spawn
+        self._salt = read_secret(process.config.bus.password_file, "bus.password_file").encode()
         self._bell = Bell()
         self._unread: set[str] = set()
         self._unanswered: set[str] = set()
@@ -187,6 +189,7 @@ class Placement:
 
     async def _send_orders(self) -> None:
         """To every node whose orders changed, and in answer to every report."""
+        await self._leadership.confirm()
         seq = self._state.seq
         for name, node in list(self._state.nodes.items()):
             if name in self._unanswered or node.changed_seq > self._ordered_seq:
@@ -199,7 +202,7 @@ class Placement:
         seq, agent_id = state.seq, node.info.agent_id
         grants = self._cpus.grants(node, self._reports.get(node.info.name, math.inf), time.time())
         wanted = [
-            (order(state, node, member, grants.get(key)), state.jobs[member.job].spec.env_ref)
+            (order(state, node, member, grants.get(key), self._salt), state.jobs[member.job].spec.env_ref)
             for key, member in node.members.items()
         ]
         members = []

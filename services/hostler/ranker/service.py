@@ -11,10 +11,11 @@ from hostler.ranker.explain import explain
 from hostler.ranker.order import rank
 from hostler.runtime.pacing import Bell
 from hostler.runtime.process import Process
+from hostler.runtime.standby import take_over
 
 
 async def serve(process: Process) -> None:
-    follower = await Follower.start(process)
+    follower = await Follower.start(process.bus, process.spawn)
     reports = await Reports.follow(process.bus, follower.state)
     bell = Bell()
     follower.listeners.append(bell.ring)
@@ -25,9 +26,9 @@ async def serve(process: Process) -> None:
         job = state.jobs.get(question.job)
         return explain(state, config, ranking, job, reports.progress(job), time.time()) if job else ""
 
-    await process.bus.answer(subjects.EXPLAIN_RANK, ExplainRank, on_question)
-    await process.bus.answer_pings("ranker")
     process.ready()
+    await take_over(process, "ranker")
+    await process.bus.answer(subjects.EXPLAIN_RANK, ExplainRank, on_question)
     while True:
         began = time.monotonic()
         ranking = rank(state, config, reports.progress, time.time())

@@ -28,6 +28,7 @@ from hostler.loadgen.sizing import Request
 from hostler.loadgen.spread import percentile
 from hostler.proto.config import Config
 from hostler.proto.job import JobSpec
+from hostler.proto.messages import Caller
 from hostler.proto.node import Gpu, NodeInfo
 from hostler.proto.problems import RefusedError, UserError
 
@@ -231,6 +232,6 @@ def _model(fleet: Fleet, step: Step) -> Model | None:
 
 def _admit(state: State, config: Config, request: Request) -> JobSpec:
     try:
-        return admit(state, config, request["user"], request).spec
+        return admit(state, config, Caller(request["user"]), request).spec
     except RefusedError as error:
         raise UserError(f"{request['name']} cannot run on these servers: {error}") from None

@@ -15,6 +15,7 @@ from hostler.placement.gangs import place
 from hostler.placement.room import Room
 from hostler.proto.config import Config
 from hostler.proto.job import JobSpec
+from hostler.proto.messages import Caller
 from hostler.proto.problems import RefusedError, UserError
 
 NOBODY = "unknown"
@@ -81,7 +82,9 @@ class Door:
         """The HTTP API takes one role, so those of an uneven gang are admitted apart."""
         gang = len(requests) > 1 or requests[0]["nodes"] > 1
         common = {"command": "train", "preempt": self._modes[gang]}
-        specs = [admit(self._state, self._config, NOBODY, request | common).spec for request in requests]
+        specs = [
+            admit(self._state, self._config, Caller(NOBODY), request | common).spec for request in requests
+        ]
         roles = tuple(spec.roles[0] for spec in specs)
         needs = [Need(number, role.shape) for number, role in enumerate(roles) for _ in range(role.count)]
         if len(roles) > 1 and not place(needs, self._rooms):

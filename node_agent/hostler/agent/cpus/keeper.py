@@ -126,7 +126,7 @@ def _share(charge: Charge, kept: _Kept, scale: float) -> None:
         kept.share = share
     threads = grant.threads if grant else max(1, charge.brief.launch.cpus)
     if threads != kept.threads:
-        write_atomically(charge.directory.cpus, b"%d\n" % threads)
+        write_atomically(charge.directory.cpus, b"%d\n" % threads, public=True)
         kept.threads = threads
 
 

@@ -5,7 +5,6 @@ Their shares oversubscribe the card while they hold little of it, so that the tr
 
 import asyncio
 import contextlib
-import signal
 import sys
 import tempfile
 import time
@@ -18,7 +17,7 @@ from hostler.agent.cpus.layout import Place
 from hostler.agent.directory import MemberDir
 from hostler.agent.launcher import Launcher
 from hostler.agent.tenants.board import Board
-from hostler.proto.config import BrokerConfig, Config, Seconds
+from hostler.proto.config import AgentConfig, BrokerConfig, Config, Mib, Seconds
 from hostler.proto.job import Exit, Launch, Stop
 from hostler.proto.node import Gpu, NodeInfo
 
@@ -59,15 +58,14 @@ async def _train(gpu: Gpu, config: Config, root: Path, in_turns: bool) -> tuple[
         slots=machine,
         cgroup=None,
         checkpoint_root=root / "checkpoints",
-        checkpoints_shared=False,
         emulator_dir=root,
-        log_limit_mib=1,
-        driver_timeout_s=float(config.agent.driver_timeout),
+        config=AgentConfig(log_limit=Mib(1), driver_timeout=config.agent.driver_timeout),
         broker=BrokerConfig(turn=Seconds(_TURN_S)),
         on_news=lambda: None,
     )
     members = [MemberDir(root / str(job)) for job in range(1, TENANTS + 1)]
     with contextlib.ExitStack() as stack:
+        stack.callback(launcher.shims.close)
         for member in members:
             launch = Launch(
                 job=int(member.key),
@@ -81,12 +79,18 @@ async def _train(gpu: Gpu, config: Config, root: Path, in_turns: bool) -> tuple[
                 stop=Stop("SIGKILL", 0),
                 oversubscribes=in_turns,
             )
-            brief = launcher.brief(member.key, "", launch, Place((), tuple(core.id for core in machine)))
-            shim = launcher.start(member, brief, None, {})
-            stack.callback(shim.wait)
-            stack.callback(shim.send_signal, signal.SIGTERM)
+            brief = launcher.brief(member.key, "", 0, launch, Place((), tuple(core.id for core in machine)))
+            launcher.start(member, brief, None, {}, launcher.on_news)
+            stack.callback(_end, member)
         swaps = await _watch(members, Board(root, gpu.uuid))
     return [_last_line(member) for member in members], swaps
+
+
+def _end(member: MemberDir) -> None:
+    member.write(Stop("SIGKILL", 0))
+    member.ring()
+    while member.shim_alive:
+        time.sleep(0.02)
 
 
 async def _watch(members: list[MemberDir], board: Board) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from hostler.ledger.archive import linked
 from hostler.ledger.entries import Array, Entry, Group, Line, Pipeline, Schedule
 from hostler.ledger.groups.make import make
 from hostler.ledger.moves import finish
@@ -61,6 +62,8 @@ def why_no_rerun(state: State, entry: Entry, now: float) -> Refusal | None:
     elif not entry.rerun_as and entry.spec.env_refs and now > entry.finished_at + limits.RERUN_WITHIN_S:
         days = limits.RERUN_WITHIN_S // 86400
         detail = f"{entry.title} ended over {days} days ago, so its variables are erased; submit it again"
+    elif not entry.rerun_as and any(map(state.is_archived, linked(state, [entry]))):
+        detail = f"what {entry.title} builds on is archived; submit it again"
     elif not entry.rerun_as and (
         bad := [e for e in _awaited(state, entry) if e.state.finished and not e.is_done]
     ):

@@ -87,13 +87,19 @@ def _lineage(state: State, service: Service) -> tuple[int, str] | None:
 
 
 def _keep(state: State, service: Service, replicas: list[Job], wanted: int) -> None:
-    """One on a silent node does not count, so another is made. If it comes back, there is one too many."""
-    counted = [
-        each
-        for each in replicas
-        if each.cancelled_by is None
-        and not ((live := each.live_attempt) and state.is_silent(live.members[0]))
-    ]
+    """One on a silent node does not count, so another is made. If it comes back, there is one too many.
+
+    Nor does one on a drained node, which serves on until the others can do without it.
+    """
+    counted, draining = list[Job](), list[Job]()
+    for each in (each for each in replicas if each.cancelled_by is None):
+        first = live.members[0] if (live := each.live_attempt) else None
+        if not (first and state.is_silent(first)):
+            (draining if first and state.nodes[first.booking.node].drained else counted).append(each)
+    if draining:
+        draining.sort(key=lambda each: not state.is_healthy(each))
+        for spare in draining[max(0, wanted - sum(map(state.is_healthy, counted))) :]:
+            retire(state, spare, f"{service.title} as its node is drained")
     for _ in range(wanted - len(counted)):
         spec = replace(service.spec, kind="service", service=None, after=())
         make(state, spec, f"a replica of {service.title}", service)

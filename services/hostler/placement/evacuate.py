@@ -1,7 +1,8 @@
-"""Which jobs leave a zone that is lost."""
+"""Which jobs leave a zone that is lost, or a node that is silent."""
 
 from collections.abc import Callable
 
+from hostler.ledger.attempts import FREE_REQUEUES
 from hostler.ledger.capacity import never_fits, too_few_nodes
 from hostler.ledger.state import Job, State
 from hostler.proto.config import Config
@@ -22,8 +23,16 @@ def lost_zones(state: State, silence_s: float, now: float) -> set[str]:
 def evacuations(
     state: State, config: Config, now: float, last_report: Callable[[str], Report | None] = lambda _: None
 ) -> list[Evacuated]:
-    """Only a job that survives a requeue, and that could run elsewhere. The zone may be merely cut off."""
-    if not (lost := lost_zones(state, config.placement.zone_silence, now)):
+    """Only jobs that could run elsewhere, for the others may be merely cut off.
+
+    A zone is left by those that survive a requeue, and a node by those that asked to.
+    """
+    lost = lost_zones(state, config.placement.zone_silence, now)
+    by = now - config.placement.node_loss
+    gone = [
+        n for n in state.nodes.values() if n.members and n.silent_since is not None and n.silent_since <= by
+    ]
+    if not lost and not gone:
         return []
     alive = [node.info for node in state.nodes.values() if node.silent_since is None]
     storages = {info.storage for info in alive}
@@ -37,8 +46,13 @@ def evacuations(
             for r in roles
         )
 
-    events = []
-    for job in (*state.placed.values(), *state.returned.values()):
+    events = {}
+    for node in gone:
+        for job in (state.jobs[member.job] for member in node.members.values()):
+            if job.spec.on_node_loss == "requeue" and job.node_faults < FREE_REQUEUES and could_run(job):
+                afresh = any(member.storage not in storages for member in job.attempts[-1].mains)
+                events[job.id] = Evacuated(job.id, len(job.attempts), "", afresh, node.info.name)
+    for job in (*state.placed.values(), *state.returned.values()) if lost else ():
         if not _can_be_requeued(job, last_report):
             continue
         if attempt := job.live_attempt:
@@ -50,8 +64,8 @@ def evacuations(
                 True,
             )
         if (zone := next((zone for zone in zones if zone in lost), None)) and could_run(job):
-            events.append(Evacuated(job.id, len(job.attempts), zone, afresh))
-    return events
+            events[job.id] = Evacuated(job.id, len(job.attempts), zone, afresh)
+    return list(events.values())
 
 
 def _can_be_requeued(job: Job, last_report: Callable[[str], Report | None]) -> bool:

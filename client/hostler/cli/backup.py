@@ -1,0 +1,57 @@
+"""`hostler backup` and `hostler restore`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hostler.cli.cluster import RunningDir, Settings, require_linux, running_dir
+from hostler.cli.terminal import say
+from hostler.proto.home import ClusterDir, default_dir
+from hostler.proto.problems import UserError
+from hostler.proto.text import count
+
+File = Annotated[Path, typer.Argument(metavar="FILE", show_default=False, help="The backup.")]
+ServiceConfig = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="A service's settings, where `hostler up` is not used."),
+]
+
+
+def backup(
+    file: File, directory: RunningDir = None, config_file: ServiceConfig = None, settings: Settings = None
+) -> None:
+    """On the server: write the queue, history and secrets to one file. The cluster may be running."""
+    require_linux()
+    from hostler.local import backup
+    from hostler.proto.config import load
+
+    _one_of(directory, config_file or settings)
+    source = load(config_file, settings or []).bus if config_file or settings else running_dir(directory)
+    made = backup.back_up(source, file, say)
+    say(f"Wrote {file}, with {count(made.jobs, 'job')}, {made.unfinished:,} unfinished. It holds secrets.")
+
+
+def restore(
+    file: File,
+    directory: Annotated[
+        Path | None, typer.Option("--dir", metavar="DIR", help="As for `hostler up`. It must have no ledger.")
+    ] = None,
+    config_file: ServiceConfig = None,
+    settings: Settings = None,
+) -> None:
+    """Make a cluster from a backup, for `hostler up` or the services to start."""
+    require_linux()
+    from hostler.local import backup
+    from hostler.proto.config import load
+
+    _one_of(directory, config_file or settings)
+    home = ClusterDir((directory or default_dir()).resolve())
+    target = load(config_file, settings or []).bus if config_file or settings else home
+    made = backup.restore(file, target, say)
+    say(f"Restored {count(made.jobs, 'job')}, {made.unfinished:,} of them unfinished. Start the cluster now.")
+
+
+def _one_of(directory: object, settings: object) -> None:
+    if directory and settings:
+        raise UserError("give either --dir, or --config and --set")

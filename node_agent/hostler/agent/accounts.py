@@ -1,0 +1,66 @@
+"""Which Unix account a job runs as, and the directories that it is given."""
+
+import contextlib
+import os
+import pwd
+from pathlib import Path
+
+from msgspec import Struct
+
+from hostler.proto.config import AgentConfig
+from hostler.proto.job import Launch
+from hostler.proto.text import quoted
+
+
+class NoAccountError(Exception):
+    """The job cannot run here, and would not on a second try."""
+
+
+class Account(Struct, frozen=True):
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    home: str
+    shell: str
+
+    def enter(self) -> None:
+        """For good."""
+        os.setgroups(self.groups)
+        os.setresgid(self.gid, self.gid, self.gid)
+        os.setresuid(self.uid, self.uid, self.uid)
+
+    def give(self, directory: Path) -> None:
+        """It must lie where only the agent can write, so that nobody can have put a link in its place."""
+        with contextlib.suppress(FileExistsError):
+            directory.mkdir(mode=0o700)
+        os.chown(directory, self.uid, self.gid, follow_symlinks=False)
+
+
+def account_for(launch: Launch, config: AgentConfig) -> Account | None:
+    """None for the agent's own."""
+    if config.run_as == "agent" or (config.run_as == "auto" and not launch.personal):
+        return None
+    otherwise = "or set agent.run_as=agent if its users trust each other"
+    try:
+        entry = pwd.getpwnam(launch.user)
+    except KeyError:
+        how = "make one" if launch.personal else "submit with --user"
+        raise NoAccountError(
+            f"its node has no Unix account {quoted(launch.user)}; {how}, {otherwise}"
+        ) from None
+    if entry.pw_uid == 0 and not config.allow_root:
+        raise NoAccountError("it would run as root, and agent.allow_root is off")
+    if entry.pw_uid == os.geteuid():
+        return None
+    if os.geteuid() != 0:
+        raise NoAccountError(f"its node's agent cannot become {launch.user}; run that as root, {otherwise}")
+    groups = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
+    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, entry.pw_shell)
+
+
+def let_through(*directories: Path) -> None:
+    """Others may pass through these, to what they know the name of. They cannot list them."""
+    for directory in directories:
+        if (mode := directory.stat().st_mode) & 0o011 != 0o011:
+            directory.chmod(mode | 0o011)

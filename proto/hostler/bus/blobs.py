@@ -1,0 +1,57 @@
+"""Values that are too large for one message, by name: snapshots, and the volumes of the archive."""
+
+from msgspec import Struct
+from nats.js import api
+
+from hostler.bus.connection import Bus
+from hostler.bus.store import Store
+from hostler.proto import limits
+
+_CHUNK_BYTES = limits.MESSAGE_BYTES // 2
+
+
+class Chunk(Struct, frozen=True):
+    """One `of` so many. It is stored, so it only ever grows."""
+
+    data: bytes
+    of: int
+
+
+class Blobs:
+    """A name is written once. Its first chunk goes last, so one that has it is whole."""
+
+    def __init__(self, bus: Bus, name: str) -> None:
+        self._store = Store(bus, name, Chunk, discard=api.DiscardPolicy.NEW)
+
+    async def ensure(self) -> None:
+        await self._store.ensure()
+
+    async def put(self, name: str, data: bytes) -> None:
+        starts = range(0, max(1, len(data)), _CHUNK_BYTES)
+        for number, start in reversed(list(enumerate(starts))):
+            await self._store.put(f"{name}.{number}", Chunk(data[start : start + _CHUNK_BYTES], len(starts)))
+
+    async def get(self, name: str) -> bytes | None:
+        chunks: list[Chunk] = []
+        while not chunks or len(chunks) < chunks[0].of:
+            if (chunk := await self._store.get(f"{name}.{len(chunks)}")) is None:
+                return None
+            chunks.append(chunk)
+        return b"".join(chunk.data for chunk in chunks)
+
+    async def names(self) -> dict[str, bool]:
+        """And whether each is whole."""
+        keys = [key.partition(".") for key in await self._store.keys()]
+        return {name: False for name, _, _ in keys} | {name: True for name, _, chunk in keys if chunk == "0"}
+
+    async def drop(self, name: str) -> None:
+        await self._store.drop(f"{name}.0")
+        await self._store.drop(f"{name}.*")
+
+
+def snapshots(bus: Bus) -> Blobs:
+    return Blobs(bus, "snapshots")
+
+
+def archive(bus: Bus) -> Blobs:
+    return Blobs(bus, "archive")

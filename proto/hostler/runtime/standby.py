@@ -1,0 +1,53 @@
+"""Of several processes of one service, one works, and answers pings. The others stand by."""
+
+import asyncio
+import time
+
+import structlog
+
+from hostler.bus.connection import Bus, BusError, NobodyThereError
+from hostler.proto import subjects
+from hostler.proto.messages import HEARTBEAT_S, Leading
+from hostler.runtime.process import Process, RestartError
+
+log = structlog.get_logger()
+
+_MISSED_PINGS = 3
+
+
+async def until_vacant(bus: Bus, service: str) -> None:
+    missed = 0
+    while missed < _MISSED_PINGS:
+        try:
+            await bus.ping(service)
+        except NobodyThereError:
+            # After NATS restarts, the leader may simply be slower to reconnect than we were.
+            if not bus.reconnected or time.monotonic() - bus.connected_at > _MISSED_PINGS:
+                return
+        except BusError:
+            missed = missed + 1 if bus.connected else 0
+        else:
+            missed = 0
+        await asyncio.sleep(1)
+
+
+async def take_over(process: Process, service: str) -> None:
+    """For a service that only advises, and so needs no fence. Of two that lead, the earlier stands down."""
+    bus = process.bus
+    await until_vacant(bus, service)
+    ours, rivals = Leading(time.time(), bus.id), asyncio.Event()
+
+    def hear(theirs: Leading, _: str) -> None:
+        if theirs > ours:
+            rivals.set()
+
+    async def say_so() -> None:
+        while not rivals.is_set():
+            await bus.publish(subjects.leading(service), ours)
+            await asyncio.sleep(HEARTBEAT_S)
+        raise RestartError(f"another {service} has taken over, so this one stands by")
+
+    await bus.listen(subjects.leading(service), Leading, hear)
+    await bus.answer_pings(service)
+    process.spawn(say_so())
+    log.info("leading")

@@ -1,0 +1,42 @@
+"""Which finished jobs go to the archive next, and which volumes have been kept long enough."""
+
+from collections.abc import Iterator
+from itertools import islice, takewhile
+
+from hostler.ledger import pages
+from hostler.ledger.archive import families
+from hostler.ledger.entries import Entry
+from hostler.ledger.state import State
+from hostler.proto.config import HistoryConfig
+from hostler.proto.events import Expired
+
+# One round takes no further root once it has so many entries.
+_ROUND = 10 * pages.ENTRIES
+
+
+def to_archive(state: State, config: HistoryConfig, now: float) -> tuple[list[int], list[Entry]]:
+    """The roots, and all that leaves with them, by id. There are none until they fill a volume."""
+    least = max(1, min(pages.ENTRIES, config.recent_jobs))
+    if (surplus := len(state.finished) - config.recent_jobs) < least:
+        return [], []
+    by = now - config.recent_time
+    oldest = takewhile(lambda each: (state.entries[each].finished_at or 0.0) <= by, state.finished)
+    roots, entries = list[int](), list[Entry]()
+    for family in families(state, islice(oldest, surplus), now):
+        roots.append(family[0].id)
+        entries += family
+        if len(entries) >= _ROUND:
+            break
+    return (roots, sorted(entries, key=lambda entry: entry.id)) if len(entries) >= least else ([], [])
+
+
+def in_volumes(entries: list[Entry]) -> Iterator[list[Entry]]:
+    """Of about one size."""
+    volumes = -(-len(entries) // pages.ENTRIES)
+    for number in range(volumes):
+        yield entries[number * len(entries) // volumes : (number + 1) * len(entries) // volumes]
+
+
+def expiry(state: State, config: HistoryConfig, now: float) -> Expired | None:
+    before = now - config.retention
+    return Expired(before) if any(volume.until < before for volume in state.volumes) else None

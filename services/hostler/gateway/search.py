@@ -1,0 +1,76 @@
+"""Finds entries in the state and in the archive alike."""
+
+import dataclasses
+from collections import ChainMap
+from collections.abc import Collection, Iterable
+from itertools import dropwhile, islice
+from typing import NamedTuple, cast
+
+from hostler.gateway.cluster import Cluster
+from hostler.ledger.entries import Entry, Group, Pipeline
+from hostler.ledger.state import State
+from hostler.proto.events import Volume
+from hostler.proto.job import JobState
+
+
+class Search(NamedTuple):
+    """For entries with ids `before` this one, and of no `hidden` kind."""
+
+    before: int
+    states: Collection[JobState] | None
+    user: str | None
+    group: int | None
+    hidden: Collection[str]
+
+    def matches(self, entry: Entry) -> bool:
+        return (
+            (self.states is None or entry.state in self.states)
+            and (self.user is None or entry.spec.user == self.user)
+            and (self.group is None or entry.parent == self.group)
+            and (entry.parent is None or entry.kind not in self.hidden)
+        )
+
+    def may_be_in(self, volume: Volume) -> bool:
+        return (
+            volume.first < self.before
+            and (self.states is None or not volume.states.isdisjoint(self.states))
+            and (self.user is None or volume.users is None or self.user in volume.users)
+            and (self.group is None or volume.groups is None or self.group in volume.groups)
+            and not volume.kinds.issubset(self.hidden)
+        )
+
+    def among(self, entries: dict[int, Entry], ids: Iterable[int], most: int) -> list[Entry]:
+        """`ids` fall."""
+        older = map(entries.__getitem__, dropwhile(self.before.__le__, ids))
+        return list(islice(filter(self.matches, older), most))
+
+
+async def newest(cluster: Cluster, search: Search, most: int) -> list[Entry]:
+    state = cluster.state
+    ids: Iterable[int] = reversed(state.entries)
+    if search.group is not None:
+        group = state.entries.get(search.group)
+        ids = reversed(group.parts if isinstance(group, Group) else [])
+    found = search.among(state.entries, ids, most)
+    for volume in sorted(filter(search.may_be_in, state.volumes), key=lambda volume: -volume.last):
+        if len(found) == most and volume.last < found[-1].id:
+            break
+        entries = await cluster.shelf.read(volume)
+        found += search.among(entries, reversed(entries), most)
+        found = sorted(found, key=lambda entry: -entry.id)[:most]
+    return found
+
+
+async def with_context(cluster: Cluster, entries: Iterable[Entry]) -> State:
+    """The state, with whatever archived entries it takes to present these."""
+    state, more = cluster.state, dict[int, Entry]()
+    todo = [entry for entry in entries if entry.state.finished]
+    while todo and state.volumes:
+        entry = todo.pop()
+        wanted = [entry.parent, *(entry.steps if isinstance(entry, Pipeline) else ())]
+        for number in filter(None, [*wanted, entry.culprit if isinstance(entry, Group) else None]):
+            if number not in more and (found := await cluster.shelf.find(number)):
+                more[number] = found
+                todo += [found] * found.state.finished
+    both = cast(dict[int, Entry], ChainMap(state.entries, more))
+    return dataclasses.replace(state, entries=both) if more else state

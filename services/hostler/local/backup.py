@@ -1,0 +1,241 @@
+"""`hostler backup` and `hostler restore`. A backup is a zip file, and a stored format.
+
+backup.json     what it holds
+snapshot        the state, as in ledger/snapshots.py
+archive/NAME    each volume of the archive
+stores/NAME     the keys and values of each other stream, as one msgpack pair after another
+files/PATH      the token, the secrets and the settings of a cluster's directory
+"""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+import zipfile
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgpack
+import msgspec
+from msgspec import Struct
+
+from hostler.bus import blobs, store
+from hostler.bus.connection import SERVICE_USER, Bus, BusError
+from hostler.bus.stream import LedgerStream
+from hostler.ledger import snapshots
+from hostler.ledger.follower import Follower
+from hostler.ledger.state import State
+from hostler.local import credentials, nats
+from hostler.local.prepare import claim, free_port
+from hostler.local.supervisor import Supervisor
+from hostler.proto.codec import DecodeError, check_format, decode, encode
+from hostler.proto.config import BusConfig, NatsConfig, TlsConfig, load
+from hostler.proto.events import FORMAT
+from hostler.proto.files import is_locked, write_atomically
+from hostler.proto.home import ClusterDir
+from hostler.proto.problems import UserError
+from hostler.runtime.process import RestartError, keep_quiet
+
+# The ids that were given out after the backup name checkpoint directories, which no new job may inherit.
+SKIPPED_IDS = 100_000
+
+_STORES: Sequence[Callable[[Bus], store.Store[Any]]] = (
+    store.environments,
+    store.last_lines,
+    store.curves,
+    store.peaks,
+)
+_ANSWERS_WITHIN_S = 20
+_AT_ONCE = 64
+_UNREADABLE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    RuntimeError,
+    ValueError,
+    msgspec.MsgspecError,
+    DecodeError,
+)
+
+T = TypeVar("T")
+Say = Callable[[str], None]
+
+
+class Contents(Struct, frozen=True):
+    format: int
+    made_at: float
+    jobs: int
+    unfinished: int
+
+
+def back_up(source: ClusterDir | BusConfig, file: Path, say: Say) -> Contents:
+    """The file appears only once it is whole."""
+    if isinstance(source, ClusterDir) and not os.path.exists(source.nats / "jetstream"):
+        raise UserError(
+            f"{source.path} has no ledger that you can read; name the cluster's directory with --dir"
+        )
+    try:
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.name}.") as scratch:
+            with open(os.open(draft := Path(scratch, "draft"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as out:
+                with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as backup, _bus_of(source, say) as bus:
+                    contents = _run(bus, lambda opened: _copy_out(opened, backup))
+                    for path, name in _files_of(source) if isinstance(source, ClusterDir) else ():
+                        backup.writestr(f"files/{name}", path.read_bytes())
+                out.flush()
+                os.fsync(out.fileno())
+            draft.replace(file)
+    except OSError as error:
+        raise UserError(f"cannot write {file}: {error.strerror}") from None
+    return contents
+
+
+def restore(file: Path, target: ClusterDir | BusConfig, say: Say) -> Contents:
+    """Nothing is written unless all of the backup can be read."""
+    try:
+        with zipfile.ZipFile(file) as backup:
+            if damaged := backup.testzip():
+                raise zipfile.BadZipFile(f"{damaged} is damaged")
+            check_format(fields := msgspec.json.decode(backup.read("backup.json")))
+            contents = msgspec.convert(fields, Contents)
+            state, _ = asyncio.run(snapshots.load(backup.read("snapshot")))
+            if isinstance(target, BusConfig):
+                _run(target, lambda bus: _copy_in(backup, state, bus))
+            else:
+                _restore_directory(backup, state, target, say)
+    except _UNREADABLE as error:
+        raise UserError(f"{file} is not a backup that can be read: {error}") from None
+    except OSError as error:
+        raise UserError(f"cannot restore {file}: {error}") from None
+    return contents
+
+
+def _restore_directory(backup: zipfile.ZipFile, state: State, directory: ClusterDir, say: Say) -> None:
+    lock = claim(directory)
+    if (directory.nats / "jetstream").exists():
+        raise UserError(
+            f"{directory.path} has a ledger; move {directory.nats} away first, or pass another --dir"
+        )
+    for name in (name for name in backup.namelist() if name.startswith("files/")):
+        path = (directory.path / name.removeprefix("files/")).resolve()
+        if path.is_relative_to(directory.path) and not (path == directory.config and path.exists()):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(path, backup.read(name), durable=True)
+    shutil.rmtree(draft := directory.nats / "restoring", ignore_errors=True)
+    with _own_server(directory, lock, draft, say) as bus:
+        _run(bus, lambda opened: _copy_in(backup, state, opened))
+    os.sync()
+    (draft / "jetstream").rename(directory.nats / "jetstream")
+    shutil.rmtree(draft)
+    os.close(lock)
+
+
+async def _copy_out(bus: Bus, backup: zipfile.ZipFile) -> Contents:
+    """Environments are read before the state and after it, as jobs begin and end meanwhile."""
+    environments = store.environments(bus)
+    await environments.ensure()
+    before = {key: value async for key, value in _values(environments)}
+    state = await Follower.read_once(bus)
+    backup.writestr("snapshot", await asyncio.to_thread(snapshots.dump, state, 0), zipfile.ZIP_STORED)
+    for each in (make(bus) for make in _STORES):
+        await each.ensure()
+        with backup.open(f"stores/{each.name}", "w", force_zip64=True) as out:
+            async for key, value in _values(each):
+                before.pop(key, None)
+                out.write(msgpack.packb([key, encode(value)]))
+            for key in before.keys() & state.env_users.keys() if each.name == environments.name else ():
+                out.write(msgpack.packb([key, encode(before[key])]))
+    for volume in state.volumes:
+        if (page := await blobs.archive(bus).get(volume.name)) is None:
+            raise UserError(
+                f"the archive of jobs {volume.first} to {volume.last} is gone; it may just have expired"
+            )
+        backup.writestr(f"archive/{volume.name}", page, zipfile.ZIP_STORED)
+    jobs = len(state.entries) + sum(volume.entries for volume in state.volumes)
+    contents = Contents(FORMAT, time.time(), jobs, len(state.entries) - len(state.finished))
+    backup.writestr("backup.json", msgspec.json.encode(contents))
+    return contents
+
+
+async def _copy_in(backup: zipfile.ZipFile, state: State, bus: Bus) -> None:
+    """The ledger begins anew, from a snapshot. That is written last."""
+    ledger, kept, archive = LedgerStream(bus), blobs.snapshots(bus), blobs.archive(bus)
+    for each in (ledger, kept, archive):
+        await each.ensure()
+    if await ledger.last_seq() or any((await kept.names()).values()):
+        raise UserError("that NATS has a ledger; restore into a new one, before any service has started")
+    for stored in (make(bus) for make in _STORES):
+        await stored.ensure()
+        with backup.open(f"stores/{stored.name}") as pairs:
+            for key, value in msgpack.Unpacker(pairs):
+                await stored.put(key, decode(value, stored.kind))
+    for volume in state.volumes:
+        await archive.put(volume.name, backup.read(f"archive/{volume.name}"))
+    state.seq = state.requeued_seq = 0
+    state.last_job += SKIPPED_IDS
+    for node in state.nodes.values():
+        node.changed_seq = 0
+    await kept.put(str(snapshots.Label.of(state, 0)), await asyncio.to_thread(snapshots.dump, state, 0))
+
+
+async def _values(stored: store.Store[Any]) -> AsyncIterator[tuple[str, Any]]:
+    keys = await stored.keys()
+    for first in range(0, len(keys), _AT_ONCE):
+        some = keys[first : first + _AT_ONCE]
+        for key, value in zip(some, await asyncio.gather(*map(stored.get, some)), strict=True):
+            if value is not None:
+                yield key, value
+
+
+def _files_of(directory: ClusterDir) -> list[tuple[Path, Path]]:
+    paths = [directory.token, directory.config, directory.nats / "port", *directory.secrets.rglob("[!.]*")]
+    return [(path, path.relative_to(directory.path)) for path in paths if path.is_file()]
+
+
+def _run(config: BusConfig, work: Callable[[Bus], Awaitable[T]]) -> T:
+    async def connected() -> T:
+        async with contextlib.AsyncExitStack() as stack:
+            async with asyncio.timeout(_ANSWERS_WITHIN_S):
+                bus = await stack.enter_async_context(Bus.open(config, SERVICE_USER, "backup"))
+            return await work(bus)
+
+    keep_quiet()
+    try:
+        return asyncio.run(connected())
+    except TimeoutError:
+        raise UserError(f"NATS does not answer at {config.url}") from None
+    except (BusError, RestartError) as error:
+        raise UserError(f"{error}; try again") from None
+
+
+@contextlib.contextmanager
+def _bus_of(source: ClusterDir | BusConfig, say: Say) -> Iterator[BusConfig]:
+    if isinstance(source, BusConfig):
+        yield source
+    elif is_locked(source.lock):
+        yield load(source.settings).bus
+    else:
+        lock = claim(source)
+        with _own_server(source, lock, source.nats, say) as config:
+            yield config
+        os.close(lock)
+
+
+@contextlib.contextmanager
+def _own_server(directory: ClusterDir, lock: int, store_dir: Path, say: Say) -> Iterator[BusConfig]:
+    """For a cluster that is not running. No agent knows its port."""
+    configured = load(directory.config if directory.config.exists() else None).nats.server
+    server, port = nats.find_server(configured, say), free_port("127.0.0.1", 0, [], "nats.port")
+    credentials.write_users(directory, NatsConfig(shared_password=False))
+    file = directory.run / "nats.conf"
+    write_atomically(file, server.configuration("127.0.0.1", port, store_dir, TlsConfig()).encode())
+    supervisor = Supervisor(directory, lock, say)
+    supervisor.start("nats", [server.path, "--config", str(file)])
+    try:
+        yield BusConfig(f"nats://127.0.0.1:{port}", password_file=str(directory.service_password))
+    finally:
+        supervisor.stop(["nats"])

@@ -1,0 +1,89 @@
+"""`hostler node add`: a NATS password for one machine, and the code that takes it there."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from hostler.agent import setup
+from hostler.bus.connection import Bus
+from hostler.client import ApiError, Client
+from hostler.local import credentials
+from hostler.local.prepare import EVERYWHERE, address, own_names
+from hostler.proto import limits
+from hostler.proto.config import BusConfig, Config, load
+from hostler.proto.files import is_locked, try_lock
+from hostler.proto.home import ClusterDir
+from hostler.proto.invitation import Invitation
+from hostler.proto.node import NODE_NAME
+from hostler.proto.problems import UserError
+from hostler.proto.text import quoted
+from hostler.runtime.process import keep_quiet
+
+_RELOADS_WITHIN_S = 10
+
+
+def invite(directory: ClusterDir, name: str, server: str | None, say: Callable[[str], None]) -> Invitation:
+    """A machine that had a password loses it, so this is also how one is changed."""
+    if not re.match(NODE_NAME, name):
+        raise UserError(f"{quoted(name)} is not a node's name of up to 63 letters, digits, - and _")
+    if not (os.access(directory.lock, os.R_OK) and is_locked(directory.lock)):
+        raise UserError(
+            f"no cluster of yours is running in {directory.path}; run this where `hostler up` does"
+        )
+    config = load(directory.settings)
+    if name == setup.kept_name(Path(config.agent.dir)):
+        raise UserError(f"{name} is this machine's own node")
+    if len(list(directory.node_passwords.iterdir())) >= limits.NODES:
+        raise UserError(f"{directory.node_passwords} has {limits.NODES:,} passwords, which is the limit")
+    url = _url(config, directory, server, say)
+    client = Client(directory.url.read_text().strip(), directory.token.read_text().strip())
+    if name not in (node.name for node in client.nodes()):
+        with contextlib.suppress(ApiError):
+            client.resume_node(name)  # it may have been removed
+    path, user = directory.node_passwords / name, credentials.node_user(name)
+    while (turn := try_lock(directory.run / "users.lock")) is None:
+        time.sleep(0.02)
+    credentials.renew_secret(path)
+    credentials.write_users(directory, config.nats)
+    os.close(turn)
+    with contextlib.suppress(OSError):  # one that is being restarted reads it anyway
+        os.kill(int((directory.run / "nats.pid").read_text()), signal.SIGHUP)
+    keep_quiet()
+    asyncio.run(_until_accepted(replace(config.bus, user=user, password_file=str(path))))
+    ca = Path(config.bus.ca_file).read_text() if config.bus.ca_file else ""
+    return Invitation(name, url, user, path.read_text().strip(), ca)
+
+
+def _url(config: Config, directory: ClusterDir, server: str | None, say: Callable[[str], None]) -> str:
+    own, listens = urlsplit(config.bus.url), config.nats.host
+    host = server or config.tls.name or (socket.gethostname() if listens in EVERYWHERE else listens)
+    if not re.fullmatch(r"[A-Za-z0-9._:-]{1,253}", host):
+        raise UserError(f"--server: {quoted(host)} is not a host name or an IP address")
+    if config.tls.cert_file == str(directory.certificate) and host not in own_names(config):
+        raise UserError(f"--server: the certificate is not for {host}; restart with --set tls.name={host}")
+    if listens == "localhost" or listens.startswith(("127.", "::1")):
+        say("NATS listens on loopback, so only this machine can join. Restart with --set nats.host=0.0.0.0")
+    elif own.scheme != "tls":
+        say("Without --tls, the node's password and its jobs' variables cross the network in the clear.")
+    return f"{own.scheme}://{address(host, own.port or 0)}"
+
+
+async def _until_accepted(config: BusConfig) -> None:
+    try:
+        async with asyncio.timeout(_RELOADS_WITHIN_S):
+            while True:
+                with contextlib.suppress(UserError):
+                    async with Bus.open(config, "", "node add"):
+                        return
+                await asyncio.sleep(0.05)
+    except TimeoutError:
+        raise UserError("NATS has not taken the new password; see its log") from None

@@ -1,0 +1,166 @@
+"""Takes a cluster's directory, and writes all that its parts read as they start."""
+
+import os
+import random
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import psutil
+
+from hostler.agent import setup
+from hostler.local import credentials, nats
+from hostler.proto import config as settings
+from hostler.proto.config import Config
+from hostler.proto.files import try_lock, write_atomically
+from hostler.proto.home import ClusterDir
+from hostler.proto.problems import UserError
+
+EVERYWHERE = ("", "0.0.0.0", "::")
+
+_LOCK_WITHIN_S = 6.0
+# Below jobs' ports and the ephemeral range, so that nothing takes the port while its server restarts.
+_PORTS = range(20000, 29500)
+
+
+def claim(directory: ClusterDir) -> int:
+    try:
+        for path in (directory.path, directory.run, directory.logs, directory.nats, directory.secrets):
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # The children of a `hostler up` that was killed take a moment to follow it.
+        deadline = time.monotonic() + _LOCK_WITHIN_S
+        while (lock := try_lock(directory.lock)) is None:
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"a cluster is already running in {directory.path}; use it, or pass another --dir"
+                )
+            time.sleep(0.05)
+    except OSError as error:
+        raise UserError(f"cannot use {directory.path}: {error.strerror}") from None
+    return lock
+
+
+def prepare(directory: ClusterDir, config: Config, server: nats.Server) -> Config:
+    """Copies of the settings are written, so that editing the user's file cannot break a restart."""
+    gateway_host, nats_host = config.gateway.host, config.nats.host
+    remembered = directory.nats / "port"  # other agents find the bus where they left it
+    earlier = (
+        [int(text) for text in remembered.read_text().split() if text.isdigit()]
+        if remembered.exists()
+        else []
+    )
+    nats_port = free_port(nats_host, config.nats.port, earlier, "nats.port")
+    gateway_port = free_port(gateway_host, config.gateway.port, [], "--port", taken=nats_port)
+    _update(remembered, f"{nats_port}\n")
+    token_file = Path(config.gateway.token_file or directory.token).absolute()
+    _update(directory.token, f"{credentials.ensure_secret(token_file)}\n")
+    # A certificate from elsewhere is not for 127.0.0.1.
+    named = (config.tls.name or socket.gethostname()) if config.tls.cert_file else ""
+    config = _with_tls(directory, config)
+    secure, home = bool(config.tls.cert_file), Path(os.path.abspath(config.agent.dir or directory.agent))
+    config = _with(
+        config,
+        {
+            "bus.url": f"{'tls' if secure else 'nats'}://{address(named or nats_host, nats_port)}",
+            "bus.user": "",
+            "bus.password_file": directory.service_password,
+            "gateway.port": gateway_port,
+            "gateway.token_file": directory.token,
+            "admission.ledger_dir": directory.nats,
+            "agent.address": config.agent.address or _reachable_at(nats_host),
+            "agent.dir": home,
+        },
+    )
+    name = setup.wanted_name(config.agent, home)
+    credentials.ensure_secret(directory.node_passwords / name)
+    credentials.write_users(directory, config.nats)
+    own = {"bus.user": credentials.node_user(name), "bus.password_file": directory.node_passwords / name}
+    for path, text in {
+        directory.run / "nats.conf": server.configuration(nats_host, nats_port, directory.nats, config.tls),
+        directory.settings: settings.dump(config),
+        directory.run / "own-agent.toml": settings.dump(_with(config, own)),
+        # For further agents on this machine, as in a trial.
+        directory.run / "agent.toml": settings.dump(
+            _with(config, {"bus.password_file": directory.shared_password})
+        ),
+        directory.url: f"{'https' if secure else 'http'}://{address(named or gateway_host, gateway_port)}\n",
+    }.items():
+        _update(path, text)
+    if os.geteuid() == 0:
+        directory.path.chmod(
+            directory.path.stat().st_mode | 0o011
+        )  # for users' jobs, on their way to their own
+    return config
+
+
+def own_names(config: Config) -> list[str]:
+    """Those that a certificate of the cluster's own is for."""
+    found = (each for some in psutil.net_if_addrs().values() for each in some)
+    addresses = [a.address.partition("%")[0] for a in found if a.family in (socket.AF_INET, socket.AF_INET6)]
+    names = ["localhost", "127.0.0.1", "::1", socket.gethostname(), config.tls.name, *addresses]
+    return [name for name in (*names, config.nats.host, config.gateway.host) if name not in EVERYWHERE]
+
+
+def _with_tls(directory: ClusterDir, config: Config) -> Config:
+    tls = config.tls
+    if tls.cert_file:
+        files = {
+            "tls.cert_file": tls.cert_file,
+            "tls.key_file": tls.key_file,
+            "bus.ca_file": config.bus.ca_file,
+        }
+        files = {name: os.path.abspath(path) for name, path in files.items() if path}
+        for name, path in files.items():
+            if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+                raise UserError(f"{name}: cannot read {path}")
+        if config.bus.ca_file:
+            write_atomically(directory.ca, Path(config.bus.ca_file).read_bytes(), public=True)
+        else:
+            directory.ca.unlink(missing_ok=True)
+        return _with(config, {**files})
+    if not tls.enabled:
+        return config
+    module = [sys.executable, "-P", "-m", "hostler.local.certificates"]
+    done = subprocess.run([*module, directory.path, *own_names(config)], capture_output=True, text=True)
+    if done.returncode:
+        raise UserError(f"cannot make a certificate: {done.stderr.strip().splitlines()[-1]}")
+    return _with(config, {"tls.cert_file": directory.certificate, "bus.ca_file": directory.ca})
+
+
+def _with(config: Config, values: dict[str, object]) -> Config:
+    for name, value in values.items():
+        config = settings.replace(config, name, str(value) if isinstance(value, Path) else value)
+    return config
+
+
+def _update(path: Path, text: str) -> None:
+    if not path.exists() or path.read_bytes() != text.encode():
+        write_atomically(path, text.encode(), durable=True)
+
+
+def free_port(host: str, asked: int, preferred: Iterable[int], setting: str, taken: int = 0) -> int:
+    failure = None
+    for port in [asked] if asked else [*preferred, *random.sample(_PORTS, 50)]:
+        try:
+            socket.create_server(
+                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            ).close()
+        except OSError as error:
+            failure = f"cannot listen on {host}:{port} ({os.strerror(error.errno or 0)})"
+        else:
+            if port != taken:
+                return port
+    raise UserError(f"{failure or f'NATS has port {asked}'}; choose another with {setting}")
+
+
+def _reachable_at(host: str) -> str:
+    """Our own agent meets NATS on loopback, where the members of a gang on other machines cannot meet it."""
+    return socket.gethostname() if host in EVERYWHERE else ""
+
+
+def address(host: str, port: int) -> str:
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,118 @@
+"""Snapshots, trimming, the archive and backups, on a cluster that keeps next to nothing in memory."""
+
+import re
+import stat
+
+import pytest
+
+from hostler.bus import blobs
+from hostler.bus.stream import LedgerStream
+from hostler.client import ApiError
+from hostler.local.backup import SKIPPED_IDS
+from tests.support.cluster import FOREVER, Cluster, alive, gate, until
+
+FORGETFUL = [f"--set=history.{each}" for each in ("recent_jobs=0", "recent_time=1s", "snapshot_events=10")]
+
+
+def all_that_is_said(cluster, jobs):
+    paths = ["/v1/jobs?parts=true", *(f"/v1/jobs/{job}{more}" for job in jobs for more in ("", "/events"))]
+    usage = cluster.client.usage()
+    return (
+        [cluster.http("GET", path).json for path in paths],
+        [cluster.output(job) for job in jobs],
+        usage.users,
+    )
+
+
+def archived(cluster):
+    return sum(map(int, re.findall(r"event=archived entries=(\d+)", cluster.log_of("admission"))))
+
+
+async def test_what_is_archived_reads_as_before_and_the_ledger_is_trimmed(start):
+    cluster = start("--emulate-gpus=2", "--cpus=8")
+    jobs = [
+        cluster.submit("echo kept; exit 3", gpus=1, user="ada"),
+        cluster.submit("echo $HOSTLER_ARRAY_INDEX", array="0-2"),
+        cluster.submit(None, steps={"a": {"command": "true"}, "b": {"command": "echo b", "after": "a"}}),
+        cluster.submit(["true"], idempotency_key="nightly"),
+    ]
+    for job in jobs:
+        cluster.wait(job)
+    before = all_that_is_said(cluster, jobs)
+    cluster.stop()
+    cluster.flags += FORGETFUL
+    cluster.start()
+    until(lambda: archived(cluster) == 9, lambda: cluster.log_of("admission"))
+    assert 'hostler_jobs{state="succeeded"} 0' in cluster.http("GET", "/metrics").body.decode()
+    assert all_that_is_said(cluster, jobs) == before
+    assert [job.id for job in cluster.client.jobs(user="ada", state="failed")] == jobs[:1]
+    assert [job.array_index for job in cluster.client.jobs(group=jobs[1])] == [2, 1, 0]
+    assert cluster.client.submit(["true"], idempotency_key="nightly").id == jobs[3]
+    assert cluster.client.cancel(jobs[0]).state == "failed"
+    with pytest.raises(ApiError, match="has already ended as failed"):
+        cluster.submit(["true"], after=jobs[0])
+
+    # One that is left behind by the trimming starts again from a snapshot.
+    with cluster.paused("ranker"):
+        cluster.kill("nats")
+        taken = cluster.log_of("admission").count("snapshot taken")
+        while cluster.log_of("admission").count("snapshot taken") < taken + 3:
+            assert cluster.run(["true"], after=jobs[3]).state == "succeeded"
+    until(lambda: "was trimmed before it was read" in cluster.log_of("ranker"))
+    until(lambda: re.search(r"read the ledger. snapshot=[1-9]", cluster.log_of("ranker")))
+    cluster.stop()
+    cluster.flags.append("--set=history.snapshot_events=1000")
+    async with cluster.start().bus() as bus:
+        assert (await LedgerStream(bus).span())[0] > 10
+        kept = blobs.snapshots(bus)
+        names = sorted(await kept.names(), key=lambda name: -int(name.partition("-")[0]))
+        assert len(names) in (2, 3)
+        # With the newer snapshot damaged, the older one and the ledger still make the whole state.
+        await kept.drop(names[0])
+        await kept.put(names[0], b"damaged")
+    cluster.kill("gateway")
+    assert cluster.client.job(jobs[0]).last_lines == ["kept"]
+    assert "snapshot passed over" in cluster.log_of("gateway")
+
+
+def test_a_backup_brings_back_the_queue_the_history_and_the_secrets(start, tmp_path):
+    cluster = start("--emulate-gpus=1", "--set=agent.run_as=agent", *FORGETFUL)
+    old = cluster.run("echo long ago").id
+    until(lambda: archived(cluster))
+    token = cluster.client.create_token("ada").token
+    survivor = cluster.submit(f"{gate(tmp_path / 'go')}; echo survived", gpus=1)
+    queued = cluster.submit("echo $KEPT", gpus=1, env={"KEPT": "still here"})
+    cluster.running(survivor)
+    file = tmp_path / "backup.zip"
+    assert "with 3 jobs, 2 unfinished" in cluster.cli("backup", file).stderr
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    forgotten = cluster.submit(f"echo $$; exec {' '.join(FOREVER)}")
+    pid = int(cluster.printed(forgotten, "\n"))
+    cluster.stop()
+    assert (
+        "with 4 jobs, 3 unfinished"
+        in cluster.cli("backup", tmp_path / "stopped.zip", "--dir", cluster.dir).stderr
+    )
+    assert "has a ledger; move" in cluster.cli("restore", file, "--dir", cluster.dir).stderr
+
+    # The server's disk is lost, but not the node's.
+    (tmp_path / "new").mkdir()
+    new = Cluster(tmp_path / "new", *cluster.flags, f"--set=agent.dir={cluster.dir / 'agent'}")
+    (tmp_path / "cut.zip").write_bytes(file.read_bytes()[:-40])
+    assert (
+        "not a backup that can be read" in new.cli("restore", tmp_path / "cut.zip", "--dir", new.dir).stderr
+    )
+    assert new.cli("restore", file, "--dir", new.dir).returncode == 0
+    try:
+        assert new.start().token == cluster.token
+        assert new.http("GET", "/v1/whoami", token=token).json["user"] == "ada"
+        until(lambda: not alive(pid), "the job that the backup does not know to be stopped")
+        (tmp_path / "go").touch()
+        assert [new.wait(job).last_lines for job in (old, survivor, queued)] == [
+            ["long ago"],
+            ["survived"],
+            ["still here"],
+        ]
+        assert new.submit(["true"]) == queued + SKIPPED_IDS + 1
+    finally:
+        new.close()
