@@ -1,12 +1,35 @@
 """A new cluster of like nodes with emulated GPUs on this machine, for one benchmark."""
 
+import functools
+import subprocess
 import sys
+from pathlib import Path
 
-from hostler.local import trial
+import psutil
+
+from hostler.local import nats, trial
 
 HOSTLER = [sys.executable, "-m", "hostler.cli"]
+TOOLS = Path(__file__).parents[2] / "shared/tools"
 
 
 def cluster(root, nodes, gpus, settings, cpus=None):
     machine = ["--emulate-gpus", str(gpus), "--cpus", str(cpus or 2 * gpus), "--memory", "64GiB"]
     return trial.cluster(root, {f"n{number}": machine for number in range(1, nodes + 1)}, settings)
+
+
+def parts_of(root):
+    return {path.stem: psutil.Process(int(path.read_text())) for path in root.glob("cluster/run/*.pid")}
+
+
+@functools.cache
+def synced_nats():
+    """A server that has each record on disk before it acknowledges it."""
+    server = nats.installed_server("")
+    if (server is None or server.warning) and (TOOLS / "offline-docker").exists():
+        said = subprocess.check_output([TOOLS / "offline-docker", "--nats-server"], text=True)
+        server = nats.installed_server(said.split()[-1])
+    if server is None or server.warning:
+        sys.exit("This needs nats-server 2.10.23 or newer on PATH, so that the ledger is synced to disk.")
+    print(f"  nats-server {'.'.join(map(str, server.version))}, which syncs each write")
+    return server.path

@@ -1,0 +1,182 @@
+"""Hostler against a tuned Slurm on this machine, in one run: `make bench-speed`. It needs root.
+
+Both have one node that claims 64 cores and 8 GPUs, and both get the same jobs. docs/speed.md says where the
+comparison is not like for like.
+"""
+
+import asyncio
+import contextlib
+import functools
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import aiohttp
+import psutil
+import uvloop
+from local import TOOLS, cluster, parts_of, synced_nats
+from targets import Targets, row
+
+SAMPLES, JOBS, SUBMISSIONS = 40, 300, 5000
+# As much as each of Slurm's jobs is given.
+TRUE = {"command": "true", "memory": "100MiB"}
+CLI = str(Path(sys.executable).with_name("hostler"))
+
+
+@functools.cache
+def slurm(part):
+    """What the baseline measures, by name. Of two figures with one name, Slurm's better counts."""
+    command = [TOOLS / "slurm-baseline", "--only", part, "--samples", SAMPLES, "--jobs", JOBS]
+    done = subprocess.run([*map(str, command)], stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        sys.exit("The baseline needs root, and: apt-get install slurm-wlm munge iproute2")
+    version, *lines = done.stdout.splitlines()
+    print(f"  {version.partition(' dir ')[0]}")
+    found = sorted(((line.split()[0], json.loads(line.partition(" ")[2])) for line in lines), key=_rate)
+    return dict(found)
+
+
+def _rate(named):
+    return named[1].get("per_s", 0)
+
+
+@contextlib.contextmanager
+def hostler(containment="auto"):
+    settings = [f"nats.server={synced_nats()}", f"agent.containment={containment}"]
+    with tempfile.TemporaryDirectory() as name, cluster(Path(name), 1, 8, settings, cpus=64) as client:
+        client.wait(client.submit("true").id)
+        yield Path(name), client
+
+
+def cli(root, *arguments):
+    env = os.environ | {"HOSTLER_DIR": str(root / "cluster")}
+    subprocess.run([CLI, "submit", *arguments], env=env, check=True, stdout=subprocess.DEVNULL)
+
+
+def latency_ms(root, client, launch):
+    """From before the submission to the first thing that the job does, at the median."""
+    found = []
+    for _ in range(SAMPLES):
+        mark = root / f"t{time.time_ns()}"
+        time.sleep(random.uniform(0, 1))
+        began = time.time()
+        launch(f"date +%s.%N > {mark}")
+        while not (mark.exists() and mark.stat().st_size):
+            time.sleep(0.01)
+        found.append(1000 * (float(mark.read_text()) - began))
+        client.wait(client.jobs(limit=1)[0].id)
+    return statistics.median(found)
+
+
+def submit_all(root, bodies, clients):
+    """Each client keeps its connection, and sends its next request when the last is answered."""
+    url, token = ((root / "cluster" / name).read_text().strip() for name in ("url", "token"))
+    left = iter(bodies)
+
+    async def send(session):
+        for body in left:
+            async with session.post(f"{url}/v1/jobs", json=body) as response:
+                answer = await response.read()
+                assert response.status == 201, answer
+
+    async def together():
+        async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {token}"}) as session:
+            await asyncio.gather(*(send(session) for _ in range(clients)))
+
+    uvloop.run(together())
+
+
+def jobs_a_second(root, client, jobs, array, **more):
+    """From the first submission until the last job has succeeded. It is the median of three runs."""
+    rates = []
+    for _ in range(3):
+        first, began = client.jobs(limit=1, parts=True)[0].id, time.monotonic()
+        submit_all(root, [TRUE | more | {"array": f"1-{jobs}"}] if array else [TRUE | more] * jobs, 4)
+        while left := client.jobs(state="pending,running", limit=1):
+            client.wait(left[0].id)
+        rates.append(jobs / (time.monotonic() - began))
+        made = [job for job in client.jobs(limit=jobs + 1, parts=True) if job.id > first + array]
+        assert [job.state for job in made] == ["succeeded"] * jobs
+    return statistics.median(rates)
+
+
+class Speed(Targets):
+    parts, reads_traces = ("latency", "submissions", "jobs", "footprint"), False
+
+    def latency(self):
+        """From submission to the start of the process, in ms at the median"""
+        sbatch, srun = (slurm("a")[f"a_latency_{name}"]["p50_ms"] for name in ("sbatch", "srun"))
+        with hostler() as (root, client):
+            ours = latency_ms(root, client, lambda command: client.submit(command, gpus=1))
+            by_cli = latency_ms(root, client, lambda command: cli(root, "--gpus=1", "-c", command))
+        row("", ["sbatch", "srun", "HTTP", "CLI"])
+        row("one GPU, on an idle cluster", [f"{ms:.1f}" for ms in (sbatch, srun, ours, by_cli)])
+        self.target("over HTTP, as a part of sbatch's", ours / sbatch, most=0.1, shown=".3f")
+
+    def submissions(self):
+        """Submissions a second, of jobs that do not start"""
+        theirs, ours = slurm("b")["b_submit"]["per_s"], {}
+        row("Slurm, the better of 1 and 4 clients", [f"{theirs:.0f}"])
+        for clients in (1, 4, 64):
+            with hostler() as (root, client):
+                client.drain_node("n1")
+                began, jobs = time.monotonic(), SUBMISSIONS if clients > 1 else SUBMISSIONS // 5
+                submit_all(root, [TRUE] * jobs, clients)
+                ours[clients] = jobs / (time.monotonic() - began)
+                assert client.jobs(limit=1)[0].id == jobs + 1
+            row(f"Hostler over HTTP, {clients} at a time", [f"{ours[clients]:.0f}"])
+        self.target("64 at a time, in times Slurm's", ours[64] / theirs, least=3)
+
+    def jobs(self):
+        """Jobs a second that run `true`, end to end"""
+        kinds = {
+            "c_jobs_separate": (f"{JOBS} submitted one by one", JOBS, False, {}),
+            "c_jobs_array": (f"an array of {JOBS}", JOBS, True, {}),
+            "c_jobs_array_1gpu_of_8": (f"an array of {JOBS // 3} on 8 GPUs", JOBS // 3, True, {"gpus": 1}),
+        }
+        rates = {name: [slurm("c")[name]["per_s"]] for name in kinds}
+        for containment in ("subreaper", "auto"):
+            with hostler(containment) as (root, client):
+                by = client.nodes()[0].containment
+                for name, (_, jobs, array, more) in kinds.items():
+                    rates[name].append(jobs_a_second(root, client, jobs, array, **more))
+        row("", ["Slurm", "subreaper", by])
+        for name, (title, *_) in kinds.items():
+            row(title, [f"{rate:.1f}" for rate in rates[name]])
+        *trivial, on_gpus = rates.values()
+        best = [max(each) for each in zip(*trivial, strict=True)]
+        self.target("trivial jobs without cgroups, as Slurm has none", best[1] / best[0], least=2)
+        self.target("one-GPU jobs without cgroups", on_gpus[1] / on_gpus[0], least=5)
+
+    def footprint(self):
+        """The command line, and an idle local cluster"""
+        with hostler() as (root, client):
+            took = []
+            for _ in range(SAMPLES):
+                began = time.monotonic()
+                cli(root, "true")
+                took.append(1000 * (time.monotonic() - began))
+                client.wait(client.jobs(limit=1)[0].id)
+            up = next(iter(parts_of(root).values())).parent()
+            processes = [up, *up.children(recursive=True)]
+            before, began = cpu_s(processes), time.monotonic()
+            time.sleep(30)
+            percent = 100 * (cpu_s(processes) - before) / (time.monotonic() - began)
+            pss_mib = sum(process.memory_full_info().pss for process in processes) / 2**20
+        self.target("`hostler submit`, in ms at the median", statistics.median(took), most=200, shown=".0f")
+        self.target(f"idle, in percent of a core over {len(processes)} processes", percent, most=2)
+        self.target("idle, PSS in MiB", pss_mib, most=300, shown=".0f")
+
+
+def cpu_s(processes: list[psutil.Process]):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+if __name__ == "__main__":
+    Speed.main(__doc__)
