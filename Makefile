@@ -6,7 +6,8 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Stand-in GPUs, unless the machine has real ones. More flags: make up UP_FLAGS="--port 9000"
 EMULATE = $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo --emulate-gpus 4)
 
-.PHONY: up demo install torch lint format test test-system bench bench-traces bench-cpus bench-sharing bench-fleet
+.PHONY: up demo install torch lint format test test-system test-faults
+.PHONY: bench bench-traces bench-cpus bench-sharing bench-fleet bench-speed bench-scale
 
 up: install
 	@exec $(BIN)/hostler up $(EMULATE) $(UP_FLAGS)
@@ -41,6 +42,10 @@ test-system: $(VENV)/.dev torch
 	$(PIP) lightning transformers accelerate playwright
 	$(BIN)/pytest tests/system
 
+# The fault simulation's long form. Other seeds: make test-faults SEEDS="10000 20000"
+test-faults: $(VENV)/.dev
+	$(BIN)/python -m tests.faults $(SEEDS)
+
 bench: install
 	$(BIN)/python benchmarks/preemption.py
 
@@ -55,6 +60,13 @@ bench-sharing: install
 
 bench-fleet: install
 	$(BIN)/python benchmarks/fleet.py $(BENCH_FLAGS)
+
+bench-speed: install
+	$(BIN)/python -m compileall -q proto services node_agent client
+	$(BIN)/python benchmarks/speed.py $(BENCH_FLAGS)
+
+bench-scale: install
+	$(BIN)/python benchmarks/scale.py $(BENCH_FLAGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Hostler needs Python 3.11 or newer: make PYTHON=python3.12")'

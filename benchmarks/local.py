@@ -1,11 +1,14 @@
 """A new cluster of like nodes with emulated GPUs on this machine, for one benchmark."""
 
+import asyncio
 import functools
 import subprocess
 import sys
 from pathlib import Path
 
+import aiohttp
 import psutil
+import uvloop
 
 from hostler.local import nats, trial
 
@@ -33,3 +36,21 @@ def synced_nats():
         sys.exit("This needs nats-server 2.10.23 or newer on PATH, so that the ledger is synced to disk.")
     print(f"  nats-server {'.'.join(map(str, server.version))}, which syncs each write")
     return server.path
+
+
+def submit_all(root, bodies, clients):
+    """Each client keeps its connection, and sends its next request when the last is answered."""
+    url, token = ((root / "cluster" / name).read_text().strip() for name in ("url", "token"))
+    left = iter(bodies)
+
+    async def send(session):
+        for body in left:
+            async with session.post(f"{url}/v1/jobs", json=body) as response:
+                answer = await response.read()
+                assert response.status == 201, answer
+
+    async def together():
+        async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {token}"}) as session:
+            await asyncio.gather(*(send(session) for _ in range(clients)))
+
+    uvloop.run(together())

@@ -4,7 +4,6 @@ Both have one node that claims 64 cores and 8 GPUs, and both get the same jobs. 
 comparison is not like for like.
 """
 
-import asyncio
 import contextlib
 import functools
 import json
@@ -17,10 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import aiohttp
 import psutil
-import uvloop
-from local import TOOLS, cluster, parts_of, synced_nats
+from local import TOOLS, cluster, parts_of, submit_all, synced_nats
 from targets import Targets, row
 
 SAMPLES, JOBS, SUBMISSIONS = 40, 300, 5000
@@ -72,24 +69,6 @@ def latency_ms(root, client, launch):
         found.append(1000 * (float(mark.read_text()) - began))
         client.wait(client.jobs(limit=1)[0].id)
     return statistics.median(found)
-
-
-def submit_all(root, bodies, clients):
-    """Each client keeps its connection, and sends its next request when the last is answered."""
-    url, token = ((root / "cluster" / name).read_text().strip() for name in ("url", "token"))
-    left = iter(bodies)
-
-    async def send(session):
-        for body in left:
-            async with session.post(f"{url}/v1/jobs", json=body) as response:
-                answer = await response.read()
-                assert response.status == 201, answer
-
-    async def together():
-        async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {token}"}) as session:
-            await asyncio.gather(*(send(session) for _ in range(clients)))
-
-    uvloop.run(together())
 
 
 def jobs_a_second(root, client, jobs, array, **more):

@@ -1,7 +1,8 @@
 """Typed messages to bytes and back. Fields go by name, so a reader passes over those it does not know."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+import functools
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, TypeVar, cast
 
 import msgpack
 import msgspec
@@ -13,6 +14,10 @@ T = TypeVar("T")
 
 class DecodeError(Exception):
     pass
+
+
+class _Versioned(msgspec.Struct):
+    format: Any = None
 
 
 def encode(message: object) -> bytes:
@@ -35,13 +40,18 @@ def batches(messages: Iterable[T], most_bytes: int) -> Iterator[list[T]]:
 
 
 def decode(data: bytes, kind: type[T]) -> T:
-    return _convert(_unpack(data), kind)
+    try:
+        message: T = _decoder(cast(Hashable, kind)).decode(data)
+    except msgspec.ValidationError as error:
+        raise DecodeError(str(error)) from error
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise DecodeError(f"it is not msgpack: {error!r}") from error
+    return message
 
 
 def decode_record(data: bytes) -> Record:
-    fields = _unpack(data)
-    check_format(fields)
-    return _convert(fields, Record)
+    check_format({"format": decode(data, _Versioned).format})
+    return decode(data, Record)
 
 
 def check_format(fields: object) -> None:
@@ -50,15 +60,6 @@ def check_format(fields: object) -> None:
         raise DecodeError(f"it has format {found}, and this version of Hostler reads formats 1 to {FORMAT}")
 
 
-def _unpack(data: bytes) -> Any:
-    try:
-        return msgpack.unpackb(data, strict_map_key=False)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise DecodeError(f"it is not msgpack: {error!r}") from error
-
-
-def _convert(fields: Any, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(fields, kind, builtin_types=(bytes,))
-    except msgspec.ValidationError as error:
-        raise DecodeError(str(error)) from error
+@functools.cache
+def _decoder(kind: Any) -> Any:
+    return msgspec.msgpack.Decoder(kind)

@@ -14,6 +14,7 @@ from hostler.proto.units import parse_duration
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18})(?::([0-9]{1,18}))?)?")
 _LEVEL = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9]) *= *([0-9]{1,9})")
 _NOT_FOR_A_SERVICE = (
+    "on_node_loss",
     "array",
     "roles",
     "nodes",

@@ -6,7 +6,7 @@ import re
 from msgspec.structs import replace
 
 from hostler.admission import fields
-from hostler.ledger.capacity import never_fits, too_few_nodes, too_many_members
+from hostler.ledger.capacity import able_nodes, never_fits, too_few_nodes, too_many_members
 from hostler.ledger.state import State
 from hostler.proto import limits
 from hostler.proto.config import Config
@@ -78,7 +78,9 @@ def _shape(state: State, config: Config, request: Resources, share: str | None, 
     if "memory" in request:
         return shape
     default_mib = config.admission.default_memory * max(1, gpus)
-    able_mib = (node.memory_mib for node in nodes if not never_fits(shape, [node], reserve_mib))
+    if len(able_nodes(roomy := replace(shape, memory_mib=default_mib), nodes, reserve_mib)) >= wanted:
+        return roomy
+    able_mib = (node.memory_mib for node in able_nodes(shape, nodes, reserve_mib))
     return replace(shape, memory_mib=min([default_mib, *heapq.nlargest(wanted, able_mib)]))
 
 

@@ -32,7 +32,7 @@ class Broker:
     def __init__(self, process: Process, follower: Follower) -> None:
         self._process = process
         self._state = follower.state
-        self._bell = Bell()
+        self._bell, self._offers_bell = Bell(), Bell()
         self._unread: set[str] = set()
         self._cards = Cards(process.config.broker)
         self._store = store.peaks(process.bus)
@@ -48,16 +48,24 @@ class Broker:
         await take_over(self._process, "broker")
         await bus.answer(subjects.EXPLAIN_SHARE, ExplainShare, self._explain)
         self._process.spawn(self._learn())
+        self._process.spawn(self._offer(reports))
         while True:
             unread, self._unread = self._unread, set()
             for name in unread:
                 if (node := self._state.nodes.get(name)) and (report := reports.get(name)):
                     await self._plan(node, report)
-            await bus.publish(
-                subjects.OFFERS, offer(self._state, reports.fresh(), self._process.config.broker)
-            )
+            self._offers_bell.ring()
             await asyncio.sleep(_LEAST_PAUSE_S)
             await self._bell.wait(HEARTBEAT_S)
+
+    async def _offer(self, reports: Reports) -> None:
+        while True:
+            began = time.monotonic()
+            offers = offer(self._state, reports.fresh(), self._process.config.broker)
+            await self._process.bus.publish(subjects.OFFERS, offers)
+            # On a large cluster this is dear, and so is reading it.
+            await asyncio.sleep(min(HEARTBEAT_S, 50 * (time.monotonic() - began)))
+            await self._offers_bell.wait(HEARTBEAT_S)
 
     def _on_report(self, name: str) -> None:
         self._unread.add(name)

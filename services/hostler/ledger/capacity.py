@@ -1,18 +1,59 @@
 """Could a node hold a shape if nothing else ran on it?"""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from hostler.proto.job import Role, Shape
+from hostler.proto.labels import NODE
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import Refusal
 from hostler.proto.text import count, listed, quoted
 from hostler.proto.units import format_size
 
+_MOST_SHAPES = 1024
 
-def never_fits(shape: Shape, nodes: Iterable[NodeInfo], reserve_mib: int) -> Refusal | None:
+
+class _Census:
+    """The nodes, with those that differ only in name taken together. The last one is kept."""
+
+    last: "_Census | None" = None
+
+    def __init__(self, nodes: list[NodeInfo]) -> None:
+        self.nodes = nodes
+        self.able: dict[tuple[Shape, int], list[NodeInfo]] = {}
+        self._kinds: dict[object, list[NodeInfo]] = defaultdict(list)
+        for node in nodes:
+            cards = tuple([(gpu.label, gpu.memory_mib) for gpu in node.gpus])
+            self._kinds[node.cpus, node.memory_mib, cards, *node.labels.items()].append(node)
+
+    @classmethod
+    def of(cls, nodes: Iterable[NodeInfo]) -> "_Census":
+        given = list(nodes)
+        if cls.last is None or cls.last.nodes != given or len(cls.last.able) >= _MOST_SHAPES:
+            cls.last = cls(given)
+        return cls.last
+
+    def alike_to(self, shape: Shape) -> Iterable[list[NodeInfo]]:
+        by_name = any(each.label == NODE for each in shape.constraints)
+        return [[node] for node in self.nodes] if by_name else self._kinds.values()
+
+
+def able_nodes(shape: Shape, nodes: Iterable[NodeInfo], reserve_mib: int) -> Sequence[NodeInfo]:
+    census = _Census.of(nodes)
+    if (shape, reserve_mib) not in census.able:
+        kinds = (alike for alike in census.alike_to(shape) if not _lack(shape, alike[:1], reserve_mib))
+        census.able[shape, reserve_mib] = [node for alike in kinds for node in alike]
+    return census.able[shape, reserve_mib]
+
+
+def never_fits(shape: Shape, nodes: Sequence[NodeInfo], reserve_mib: int) -> Refusal | None:
+    if able_nodes(shape, nodes, reserve_mib):
+        return None
+    return _lack(shape, [alike[0] for alike in _Census.of(nodes).alike_to(shape)], reserve_mib)
+
+
+def _lack(shape: Shape, left: list[NodeInfo], reserve_mib: int) -> Refusal | None:
     """The first need that rules out every node left, with the largest size that would fit."""
-    left = list(nodes)
     for position, constraint in enumerate(shape.constraints):
         meeting = [node for node in left if node.meets([constraint])]
         if left and not meeting:
@@ -53,7 +94,7 @@ def never_fits(shape: Shape, nodes: Iterable[NodeInfo], reserve_mib: int) -> Ref
 
 
 def too_few_nodes(shape: Shape, wanted: int, nodes: Iterable[NodeInfo], reserve_mib: int) -> Refusal | None:
-    able = sum(not never_fits(shape, [node], reserve_mib) for node in nodes)
+    able = len(able_nodes(shape, nodes, reserve_mib))
     if able >= wanted:
         return None
     return Refusal(
@@ -63,7 +104,7 @@ def too_few_nodes(shape: Shape, wanted: int, nodes: Iterable[NodeInfo], reserve_
 
 def too_many_members(roles: Sequence[Role], nodes: Sequence[NodeInfo], reserve_mib: int) -> Refusal | None:
     """For roles that each fit some node. What passes may still not fit, as it does not try to pack them."""
-    able = {role.name: [n for n in nodes if not never_fits(role.shape, [n], reserve_mib)] for role in roles}
+    able = {role.name: able_nodes(role.shape, nodes, reserve_mib) for role in roles}
     mains = [role for role in roles if not role.helper]
     wanted, have = sum(role.count for role in mains), len({n.name for role in mains for n in able[role.name]})
     if wanted > have:

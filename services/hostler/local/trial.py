@@ -19,8 +19,10 @@ _UNFINISHED = "pending,running,suspended,stopping"
 
 
 @contextlib.contextmanager
-def cluster(root: Path, nodes: Mapping[str, Sequence[str]], settings: Sequence[str]) -> Iterator[Client]:
-    """`nodes` gives each one's flags. Its directory is `cluster` in `root`, and its jobs end with it."""
+def cluster(
+    root: Path, nodes: Mapping[str, Sequence[str]], settings: Sequence[str], end_jobs: bool = True
+) -> Iterator[Client]:
+    """`nodes` gives each one's flags. Its directory is `cluster` in `root`."""
     home = ClusterDir(root / "cluster")
     (first, flags), *others = nodes.items()
     ours = ["agent.gpus=none", f"agent.name={first}", f"agent.checkpoint_root={root / 'checkpoints'}"]
@@ -45,7 +47,8 @@ def cluster(root: Path, nodes: Mapping[str, Sequence[str]], settings: Sequence[s
             yield client
         finally:
             with contextlib.suppress(HostlerError):
-                for job in [client.cancel(job.id, grace="0s") for job in client.jobs(state=_UNFINISHED)]:
+                left = client.jobs(state=_UNFINISHED) if end_jobs else []
+                for job in [client.cancel(job.id, grace="0s") for job in left]:
                     client.wait(job.id, timeout_s=_WITHIN_S)
 
 

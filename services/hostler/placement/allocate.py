@@ -1,7 +1,7 @@
 """One scheduling pass: go down the queue, start what fits, and make room for what should."""
 
 import heapq
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from hostler.placement.gangs import place
 from hostler.placement.guaranteed import Guaranteed
 from hostler.placement.needs import is_pinned, yields_of
 from hostler.placement.preempt import Preemptor
+from hostler.placement.rounds import Rounds
 from hostler.placement.teams import Teams
 from hostler.proto.config import Config
 from hostler.proto.events import Booking
@@ -46,20 +47,31 @@ def allocate(
     most_starts: int = MOST_STARTS,
     explain: bool = True,
     cpus: Allocator | None = None,
+    rounds: Rounds | None = None,
 ) -> Plan:
     """`reports` are those of the nodes that were just heard from. Without `explain`, no wait has a reason."""
+    rounds = rounds or Rounds()
+    rounds.begin_pass()
     if not (state.waiting or state.suspended or state.unplaced):
         return Plan([], Waits({}))
     floor = Floor(state, reports, offers, cpus, config, now)
-    return _Pass(floor, ranking or _NO_RANKING, config, now, most_starts, explain).run()
+    return _Pass(floor, ranking or _NO_RANKING, config, now, most_starts, explain, rounds).run()
 
 
 class _Pass:
     """Under a strict policy, `closed` gives the job that waits first for each node."""
 
     def __init__(
-        self, floor: Floor, ranking: Ranking, config: Config, now: float, most_starts: int, explain: bool
+        self,
+        floor: Floor,
+        ranking: Ranking,
+        config: Config,
+        now: float,
+        most_starts: int,
+        explain: bool,
+        rounds: Rounds,
     ) -> None:
+        self._rounds = rounds
         self._most_starts = most_starts
         self._most_reasons = _MOST_REASONS * explain
         self._most_own_reasons = _MOST_OWN_REASONS * explain
@@ -145,8 +157,10 @@ class _Pass:
             if job.queue in full and (job.queue, yields) in explained:
                 continue
             blocks = ranking.strict and self._blocks(job)
-            if len(self._reasons) < self._most_reasons + (blocks and bool(self._most_reasons)):
+            if blocks and self._most_reasons:
                 self._reasons[job.id] = self._explain(job)
+            elif len(explained) < self._most_reasons:
+                self._note_reason(self._reasons, job, (job.queue, yields))
             if blocks and not job.queue.members[0].constraints:
                 behind = (
                     f"waiting behind job {job.id} ({ranking.policy}), which is {self._reasons.get(job.id)}"
@@ -181,6 +195,10 @@ class _Pass:
             return f"waiting behind job {min(ahead)} ({self._ranking.policy}), for the same nodes"
         return self._teams.bar(job) or reasons.explain(self._floor, self._preemptor, job, needs)
 
+    def _note_reason(self, noted: dict[int, str], job: Job, about: Hashable) -> None:
+        if reason := self._rounds.reason(about, lambda: self._explain(job)):
+            noted[job.id] = reason
+
     def _explain_hold(self, job: Job) -> None:
         if (hold := self._floor.holds.get(job.id)) and len(self._own) < self._most_own_reasons:
             self._own[job.id] = reasons.held(self._floor, hold)
@@ -192,7 +210,7 @@ class _Pass:
         if job.id not in self._state.suspended:
             self._served.discard(job.id)
         elif len(self._own) < self._most_own_reasons:
-            self._own[job.id] = self._explain(job)
+            self._note_reason(self._own, job, job.id)
 
     def _serve(self, job: Job, overdue: bool) -> bool:
         """Whether the job has room now, or has room held for it."""
@@ -248,12 +266,18 @@ class _Pass:
         )
 
     def _make_room(self, job: Job, needs: Sequence[Need], overdue: bool, barred: bool) -> Hold | None:
-        floor, preemptor, booker = self._floor, self._preemptor, self._booker
-        hold = floor.holds.get(job.id)
-        if hold and holds.under_way(floor, hold, self._now):
+        hold = self._floor.holds.get(job.id)
+        if hold and holds.under_way(self._floor, hold, self._now):
             return hold
         if self._ranking.strict or self._ranking is _NO_RANKING or (barred and not self._teams.over_cap(job)):
             return None
+        if not self._rounds.may("search", (job.id, overdue)):
+            return hold
+        return self._search(job, needs, overdue, barred)
+
+    def _search(self, job: Job, needs: Sequence[Need], overdue: bool, barred: bool) -> Hold | None:
+        floor, preemptor, booker = self._floor, self._preemptor, self._booker
+        hold = floor.holds.get(job.id)
         if found := (preemptor.within_cap if barred else preemptor.now)(job, needs, overdue):
             return booker.hold(job, found, overdue, preemptor.orders(job, found, overdue))
         if barred:
@@ -276,7 +300,7 @@ class _Pass:
         floor, on_gpus = self._floor, bool(job.size.gpus)
         holders = (self._state.jobs[holder] for holder, hold in floor.holds.items() if hold.overdue)
         given = sum(other.weight for other in (*holders, *floor.turns) if bool(other.size.gpus) == on_gpus)
-        return not given or given + job.weight <= OVERDUE_SHARE * self._state.capacity(on_gpus)
+        return not given or given + job.weight <= OVERDUE_SHARE * floor.capacity[on_gpus]
 
     def _waits(self, job_id: int) -> bool:
         job = self._state.jobs.get(job_id)

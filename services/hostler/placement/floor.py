@@ -178,6 +178,11 @@ class Floor:
         return sorted({each.parent or 0 for each in replicas if each}.union(*reserves))
 
     @cached_property
+    def capacity(self) -> dict[bool, float]:
+        """For CPU jobs, and for those on GPUs."""
+        return {on_gpus: self.state.capacity(on_gpus) for on_gpus in (False, True)}
+
+    @cached_property
     def _beside_services(self) -> dict[str, Room]:
         rooms = {}
         for name, room in self._bare.items():

@@ -18,6 +18,8 @@ _ALIKE: tuple[Callable[[NodeInfo], object], ...] = (
 
 def place(needs: Sequence[Need], rooms: Mapping[str, Room]) -> tuple[Member, ...] | None:
     """A node of its own for every member but the helpers, or none."""
+    if own := needs[0].place:
+        rooms = {own.node: rooms[own.node]} if own.node in rooms else {}
     mains = [need for need in needs if not need.helper]
     for members in _mains(mains, rooms):
         if len(mains) == len(needs):

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ from hostler.proto.messages import Ranking
 from hostler.proto.units import format_duration, format_size
 
 _PRICE_OF_A_SUSPENDED_JOB = 1e6
+# A search for victims looks at so many nodes, or at four for each member. The next looks at others.
+SEARCHED_NODES = 128
 
 
 def may_refuse(job: Job) -> bool:
@@ -46,6 +48,7 @@ class Preemptor:
         self._now = now
         self._ways: dict[int, Way | str] = {}
         self._outranked: dict[int, _Scene] = {}
+        self._windows: dict[int, dict[str, None]] = {}
         self._worst = max(ranking.running.values(), default=-math.inf)
 
     def now(self, job: Job, needs: Sequence[Need], overdue: bool) -> Claim | None:
@@ -54,15 +57,14 @@ class Preemptor:
         ready = partial(self._ready, overdue=overdue)
 
         def among(may_take: Callable[[Job, Job], bool]) -> Claim | None:
-            return self._claim(
-                job, needs, self._scene(needs, [v for v in self._running(needs) if may_take(job, v)]), ready
-            )
+            suspects = [each for each in self._running(job, needs) if may_take(job, each)]
+            return self._claim(job, needs, self._scene(job, needs, suspects), ready)
 
         if overdue:
             return among(self._may_ask)
         if not (self._floor.leaving or self.might_outrank(job)):
             return None
-        scene = self._outranked[job.id] = self._scene(needs, self._outranked_by(job, needs))
+        scene = self._outranked[job.id] = self._scene(job, needs, self._outranked_by(job, needs))
         found = self._claim(job, needs, scene, ready)
         if found is None and self._ranking.over_share and (needs[0].place or needs[0].storage is not None):
             # It cannot go to where another user's surplus jobs are, so as much is taken where it has to be.
@@ -124,8 +126,8 @@ class Preemptor:
                 wait_s = 0.0
             return Candidate(other.id, None, wait_s, 0.0)
 
-        others = [other for other in self._running(needs) if not self._teams.protects(other, job)]
-        return self._claim(job, needs, self._scene(needs, others), blocker, priced=False)
+        others = [other for other in self._running(job, needs) if not self._teams.protects(other, job)]
+        return self._claim(job, needs, self._scene(job, needs, others), blocker, priced=False)
 
     def yields_soon(self, job: Job, victim: Job) -> Way | None:
         way = self.way(victim) if victim.state == JobState.RUNNING and self.outranks(job, victim) else ""
@@ -198,9 +200,10 @@ class Preemptor:
                 way.order if isinstance(way.order, Stop) else None,
             )
 
-    def hindrance(self, job: Job, nodes: Iterable[str]) -> str | None:
+    def hindrance(self, job: Job, nodes: Sequence[str]) -> str | None:
         """Why the job that it outranks by most, on these nodes, does not make way."""
-        members = (member for name in nodes for member in self._floor.state.nodes[name].members.values())
+        state = self._floor.state
+        members = (member for name in nodes[:SEARCHED_NODES] for member in state.nodes[name].members.values())
         outranked = [other for other in self._ranked(m.job for m in members) if self.outranks(job, other)]
         for other in sorted(outranked, key=lambda other: -self._ranking.running[other.id]):
             way = self.way(other)
@@ -231,12 +234,12 @@ class Preemptor:
         jobs = (placed[each] for each in self._ranking.running if each in placed)
         return {job.queue.account for job in jobs if job.state == JobState.RUNNING}
 
-    def _scene(self, needs: Sequence[Need], suspects: Iterable[Job]) -> _Scene:
+    def _scene(self, job: Job, needs: Sequence[Need], suspects: Iterable[Job]) -> _Scene:
         members: dict[str, list[MemberState]] = defaultdict(list)
         for victim in suspects:
             for member in victim.attempts[-1].members:
                 members[member.booking.node].append(member)
-        return _Scene(members, within_reach(self._floor, needs, members))
+        return _Scene(members, within_reach(self._floor, needs, members, self._window(job, needs)))
 
     def _claim(
         self,
@@ -262,18 +265,33 @@ class Preemptor:
             if each in ranks and each not in leaving and (job := placed.get(each)) and job.state is running
         ]
 
-    def _running(self, needs: Sequence[Need]) -> list[Job]:
+    def _window(self, job: Job, needs: Sequence[Need]) -> Collection[str]:
+        """The nodes to search. Where room is held for it already, it is always looked for again."""
+        rooms, most = self._floor.rooms, max(SEARCHED_NODES, 4 * len(needs))
         if place := needs[0].place:
-            return self._ranked(
-                [member.job for member in self._floor.state.nodes[place.node].members.values()]
-            )
-        return self._ranked(self._ranking.running)
+            return [place.node]
+        if len(rooms) <= most:
+            return rooms
+        if job.id not in self._windows:
+            kinds = dict.fromkeys(needs)
+            allowed = list({name: None for need in kinds for name, r in rooms.items() if need.allows(r.info)})
+            first = hash((job.id, self._now)) % (len(allowed) or 1)
+            hold = self._floor.holds.get(job.id)
+            held = [member.node for member in hold.members] if hold else []
+            self._windows[job.id] = dict.fromkeys(held + (allowed[first:] + allowed[:first])[:most])
+        return self._windows[job.id]
+
+    def _running(self, job: Job, needs: Sequence[Need]) -> list[Job]:
+        nodes, window = self._floor.state.nodes, self._window(job, needs)
+        if window is self._floor.rooms:
+            return self._ranked(self._ranking.running)
+        return self._ranked({member.job: None for name in window for member in nodes[name].members.values()})
 
     def _outranked_by(self, job: Job, needs: Sequence[Need]) -> list[Job]:
         ranking = self._ranking
         plain = job.size.gpus and job.id in ranking.waiting and not self._floor.state.guarantees
-        if needs[0].place or ranking.over_share or not plain:
-            return [other for other in self._running(needs) if self.outranks(job, other)]
+        if ranking.over_share or not plain or self._window(job, needs) is not self._floor.rooms:
+            return [other for other in self._running(job, needs) if self.outranks(job, other)]
         rank = ranking.waiting[job.id]
         return self._ranked([other for other, value in ranking.running.items() if rank < value])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from hostler.ledger.capacity import never_fits, too_few_nodes
+from hostler.ledger.capacity import able_nodes, never_fits, too_few_nodes
 from hostler.ledger.state import Hold, Job
 from hostler.placement.fit import Lack, Miss, Need, miss
 from hostler.placement.floor import Floor
@@ -27,12 +27,8 @@ def explain(floor: Floor, preemptor: Preemptor, job: Job, needs: Sequence[Need] 
         return f"waiting for a larger node: {refusal.detail}"
     if refusal := too_few_nodes(shape, len(needs), infos, floor.reserve_mib):
         return f"waiting for more nodes: {refusal.detail}"
-    able = {
-        info.name: need
-        for info in infos
-        if (need := next((n for n in needs if n.allows(info)), None))
-        and not never_fits(shape, [info], floor.reserve_mib)
-    }
+    large = able_nodes(shape, infos, floor.reserve_mib)
+    able = {info.name: need for need in reversed(dict.fromkeys(needs)) for info in large if need.allows(info)}
     tried = {
         name: miss(need, floor.rooms[name]) for name, need in sorted(able.items()) if name in floor.rooms
     }
@@ -60,7 +56,7 @@ def explain(floor: Floor, preemptor: Preemptor, job: Job, needs: Sequence[Need] 
         parts.append(f"it will not fit until the replicas of {listed('service', services)} are fewer")
     if holders := sorted({holder for each in misses for holder in floor.held_on(each.room.info.name)}):
         parts.append(f"room is held for {listed('job', holders)}")
-    elif hindrance := preemptor.hindrance(job, (each.room.info.name for each in misses)):
+    elif hindrance := preemptor.hindrance(job, [each.room.info.name for each in misses]):
         parts.append(hindrance)
     return f"waiting for {'; '.join(parts)}"
 

@@ -60,7 +60,7 @@ class Reclaimer:
         self, job: Job, needs: Sequence[Need], nodes: Sequence[str], spared: Callable[[Job, Way], float]
     ) -> Claim | None:
         floor = self._floor
-        allowed = {name for name in nodes if any(need.allows(floor.rooms[name].info) for need in needs)}
+        allowed = [name for name in nodes if any(need.allows(floor.rooms[name].info) for need in needs)]
         members: dict[str, list[MemberState]] = defaultdict(list)
         candidates: dict[int, Candidate] = {}
         for name in allowed:
@@ -70,7 +70,7 @@ class Reclaimer:
                     price = self._preemptor.price(victim.id, way.cost_s)[1]
                     candidates[victim.id] = Candidate(victim.id, way.image_mib, how_far, price)
                     members[name].append(member)
-        reach = [name for name in within_reach(floor, needs, members) if name in allowed]
+        reach = within_reach(floor, needs, members, allowed)
         suspects = Suspects(members, lambda each: candidates[each][2:], candidates.get)
         return claim(floor, job.id, needs, reach, suspects) if reach else None
 

@@ -4,6 +4,8 @@ import asyncio
 import functools
 import math
 import time
+from collections.abc import Iterator
+from itertools import starmap
 
 import structlog
 from msgspec.structs import replace
@@ -21,12 +23,13 @@ from hostler.placement.evacuate import evacuations
 from hostler.placement.leadership import Leadership
 from hostler.placement.observe import observe
 from hostler.placement.orders import order
+from hostler.placement.rounds import Rounds
 from hostler.proto import limits, subjects
 from hostler.proto.codec import batches, encode
 from hostler.proto.config import read_secret
 from hostler.proto.cpus import ExplainCpus
 from hostler.proto.events import Decision, Evacuated, Exited, NodeFellSilent
-from hostler.proto.messages import HEARTBEAT_S, Offers, Orders, Ranking, Report, Waits
+from hostler.proto.messages import HEARTBEAT_S, Offers, Orders, Ranking, Report
 from hostler.proto.views import MemberCpu
 from hostler.runtime.pacing import Advice, Bell
 from hostler.runtime.process import Process
@@ -39,6 +42,10 @@ _RESPONSIVE_S = 3 * HEARTBEAT_S
 _FIRST_ADVICE_S = 3.0
 _NEW_RANKING_S = 0.5
 _MOST_EVACUATIONS = 500
+# After this long, a pass leaves to the next ones what can wait.
+_PASS_S = 0.03
+# One that takes longer than this is followed by a rest, so that reports are still answered.
+_SHORT_PASS_S = 0.005
 
 
 async def serve(process: Process) -> None:
@@ -72,8 +79,13 @@ class Placement:
         self._listening_since = 0.0
         self._evacuate_at = 0.0
         self._requeued = (0, 0.0)
+        self._silence_at = 0.0
+        self._health: dict[str, tuple[object, float]] = {}
+        # What the last pass went by, and whether anything else has changed since.
         self._planned_on: object = None
-        self._waits = Waits({})
+        self._stale = True
+        self._pass_began = self._rested_at = 0.0
+        self._rounds = Rounds(lambda: time.monotonic() > self._pass_began + _PASS_S)
         follower.listeners.append(self._bell.ring)
 
     async def listen(self) -> None:
@@ -82,7 +94,7 @@ class Placement:
         await self._curves.ensure()
         self._reports = await Reports.follow(self._bus, self._state, self._on_report)
         self._ranking = await Advice.follow(self._bus, subjects.RANKING, Ranking, self._bell.ring)
-        self._offers = await Advice.follow(self._bus, subjects.OFFERS, Offers, self._bell.ring)
+        self._offers = await Advice.follow(self._bus, subjects.OFFERS, Offers, self._replan)
 
     async def lead(self) -> None:
         await self._leadership.take()
@@ -94,14 +106,15 @@ class Placement:
             self._listening_since = max(self._listening_since, self._bus.connected_at)
             try:
                 await self._record_news()
-                if advised := self._has_advice():
+                rest_s = self._rested_at - time.monotonic() if self._has_advice() else 0.05
+                if rest_s <= 0:
                     await self._start_jobs()
                 await self._send_orders()
             except BusError as error:
                 log.warning("pass abandoned", error=str(error))
                 await asyncio.sleep(0.5)
             else:
-                await self._bell.wait(HEARTBEAT_S if advised else 0.05)
+                await self._bell.wait(rest_s if rest_s > 0 else HEARTBEAT_S)
 
     async def _explain_cpus(self, question: ExplainCpus) -> dict[str, MemberCpu]:
         job = self._state.jobs.get(question.job)
@@ -109,21 +122,34 @@ class Placement:
         return {track.seat.key: explain(track, self._cpus.policy) for track in tracks if track}
 
     def _on_report(self, name: str) -> None:
+        """Most reports are heartbeats that change nothing which a pass depends on."""
+        report, now = self._reports.get(name, math.inf), time.monotonic()
+        health = report and (report.problem, [use.fault for use in report.gpus.values()])
+        was, heard_at = self._health.get(name, (None, -math.inf))
+        self._stale |= health != was or now - heard_at > _RESPONSIVE_S
+        self._health[name] = (health, now)
         self._unread.add(name)
+        self._bell.ring()
+
+    def _replan(self) -> None:
+        self._stale = True
         self._bell.ring()
 
     async def _record_news(self) -> None:
         news: list[Decision] = [NodeFellSilent(name) for name in self._newly_silent()]
         news += self._evacuations()
-        size = 0
+        size, lines = 0, list[tuple[str, str]]()
         while self._unread and size < limits.MESSAGE_BYTES // 4:
             name = self._unread.pop()
             if report := self._reports.get(name, _RESPONSIVE_S):
                 self._unanswered.add(name)
                 found = observe(self._state, report, time.time(), self._config.placement.idle_after)
-                await self._keep_last_lines(report, found)
+                lines += self._last_lines_in(report, found)
                 news += found
-                size += len(encode(found))
+                size += len(encode(found)) if found else 0
+        for outcome in await asyncio.gather(*starmap(self._last_lines.put, lines), return_exceptions=True):
+            if outcome:
+                raise outcome
         if news:
             await self._commit(news)
 
@@ -138,7 +164,9 @@ class Placement:
 
     def _newly_silent(self) -> list[str]:
         """A node's silence counts only from when we could have heard it."""
-        heard_by = time.monotonic() - self._config.placement.node_silence
+        if (now := time.monotonic()) < self._silence_at:
+            return []
+        self._silence_at, heard_by = now + HEARTBEAT_S / 2, now - self._config.placement.node_silence
         return [
             name
             for name, node in self._state.nodes.items()
@@ -146,12 +174,12 @@ class Placement:
             and max(self._reports.heard_at(name), self._listening_since) < heard_by
         ]
 
-    async def _keep_last_lines(self, report: Report, news: list[Decision]) -> None:
+    def _last_lines_in(self, report: Report, news: list[Decision]) -> Iterator[tuple[str, str]]:
         for event in news:
             if isinstance(event, Exited):
                 key = self._state.jobs[event.job].attempts[-1].members[event.member].key
                 if lines := report.members[key].last_lines:
-                    await self._last_lines.put(key, lines)
+                    yield key, lines
 
     def _has_advice(self) -> bool:
         now = time.monotonic()
@@ -167,18 +195,31 @@ class Placement:
         return now - self._requeued[1] > _NEW_RANKING_S
 
     async def _start_jobs(self) -> None:
-        reports = self._reports.fresh(_RESPONSIVE_S)
-        ranking, offers = self._ranking.current, self._offers.current
-        # Most reports are heartbeats that change nothing which a pass depends on. But time does.
-        health = {name: (r.problem, [use.fault for use in r.gpus.values()]) for name, r in reports.items()}
-        beat = time.monotonic() // HEARTBEAT_S
-        inputs = (self._state.seq, health, ranking and (ranking.seq, list(ranking.waiting)), offers, beat)
-        if inputs != self._planned_on:
-            plan = allocate(self._state, reports, ranking, offers, self._config, time.time(), cpus=self._cpus)
-            for batch in batches(plan.decisions, limits.MESSAGE_BYTES // 2):
-                await self._commit(list(batch))
-            self._planned_on, self._waits = inputs, plan.waits
-        await self._bus.publish(subjects.WAITS, self._waits)
+        state, ranking, began = self._state, self._ranking.current, time.monotonic()
+        inputs = (state.seq, ranking and ranking.seq, began // HEARTBEAT_S)
+        if inputs == self._planned_on and not self._stale:
+            return
+        self._planned_on, self._stale, self._pass_began, cpu_s = inputs, False, began, time.thread_time()
+        reports, offers = self._reports.fresh(_RESPONSIVE_S), self._offers.current
+        plan = allocate(
+            state, reports, ranking, offers, self._config, time.time(), cpus=self._cpus, rounds=self._rounds
+        )
+        took_s, cpu_s = time.monotonic() - began, time.thread_time() - cpu_s
+        self._rested_at = time.monotonic() + min(HEARTBEAT_S, 2 * (took_s - _SHORT_PASS_S))
+        log.debug(
+            "pass",
+            ms=round(1000 * took_s, 2),
+            cpu_ms=round(1000 * cpu_s, 2),
+            decisions=len(plan.decisions),
+            waiting=state.pending,
+            placed=len(state.placed),
+            round=self._rounds.completed,
+        )
+        if self._rounds.puts_off:
+            self._replan()
+        for batch in batches(plan.decisions, limits.MESSAGE_BYTES // 2):
+            await self._commit(list(batch))
+        await self._bus.publish(subjects.WAITS, plan.waits)
 
     async def _commit(self, decisions: list[Decision]) -> None:
         await self._leadership.commit(decisions)
@@ -191,8 +232,11 @@ class Placement:
         """To every node whose orders changed, and in answer to every report."""
         await self._leadership.confirm()
         seq = self._state.seq
-        for name, node in list(self._state.nodes.items()):
-            if name in self._unanswered or node.changed_seq > self._ordered_seq:
+        if seq != self._ordered_seq:
+            nodes = self._state.nodes.items()
+            self._unanswered.update([name for name, node in nodes if node.changed_seq > self._ordered_seq])
+        for name in list(self._unanswered):
+            if node := self._state.nodes.get(name):
                 await self._bus.publish(subjects.orders(name), await self._orders_for(node))
         self._unanswered.clear()
         self._ordered_seq = seq

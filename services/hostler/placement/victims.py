@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -47,12 +47,12 @@ class Suspects(NamedTuple):
 
 
 def within_reach(
-    floor: Floor, needs: Sequence[Need], suspects: Mapping[str, Sequence[MemberState]]
+    floor: Floor, needs: Sequence[Need], suspects: Mapping[str, Sequence[MemberState]], nodes: Iterable[str]
 ) -> list[str]:
     """The nodes that might have GPUs enough if all the suspects left, or none if they are too few."""
     fewest = min([need.shape.gpus for need in needs])
     names = []
-    for name in [needs[0].place.node] if needs[0].place else floor.rooms:
+    for name in nodes:
         if name in floor.rooms:
             gpus = floor.idle_gpus(name) + floor.leaving_gpus[name]
             for member in suspects.get(name, ()):

@@ -14,6 +14,8 @@ from hostler.ranker.policy import POLICIES, view
 # Together these keep a ranking within one message.
 QUEUE_HEAD = 256
 MOST_RANKED = 12_000
+# Where the heads of all queues would come to more jobs than this, each is shorter, down to a least.
+ALL_HEADS, LEAST_HEAD = 4000, 16
 
 
 class Ranks(dict[int, float]):
@@ -39,9 +41,12 @@ class Ranks(dict[int, float]):
 def rank(
     state: State, config: RankerConfig, progress_of: Callable[[Job], Progress | None], now: float
 ) -> Ranking:
-    policy, jobs = POLICIES[config.policy].rank, state.jobs
+    (policy, strict, _), jobs = POLICIES[config.policy], state.jobs
     ranks = Ranks(lambda job: policy(view(state, jobs[job], progress_of(jobs[job]), config.min_run, now)))
-    return order(state, config, ranks, now)
+    head, lengths = QUEUE_HEAD, [len(queue) for queue in state.waiting.values()]
+    while not strict and head > LEAST_HEAD and sum([min(head, each) for each in lengths]) > ALL_HEADS:
+        head //= 2
+    return order(state, config, ranks, now, head)
 
 
 def order(state: State, config: RankerConfig, ranks: Ranks, now: float, head: int = QUEUE_HEAD) -> Ranking:
