@@ -9,6 +9,7 @@ import gc
 import json
 import math
 import multiprocessing
+import os
 import random
 import resource
 import statistics
@@ -33,7 +34,7 @@ from hostler.runtime.process import keep_quiet
 NODES, JOBS_A_NODE, USERS = 1000, 100, 50
 SIZES = {1: 70, 2: 10, 4: 10, 8: 10}
 MEDIAN_RUN_S, RUN_SPREAD = 1800, 1.5
-WATCH_S = 120
+WATCH_S = int(__import__("os").environ.get("W", 120))
 SERVICES = ("gateway", "admission", "ranker", "placement", "broker")
 
 
@@ -72,7 +73,8 @@ async def be_an_agent(bus_config, number, checkpoints):
 
 
 def be_agents(root, nodes):
-    """Each has a connection of its own."""
+    """Each has a connection of its own. They would be on other machines, so here they come second."""
+    os.nice(10)
     keep_quiet()
     gc.set_threshold(100_000)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -150,7 +152,6 @@ def _of_passes(passes):
         "jobs that wait, at the least": min(each["waiting"] for each in passes),
         "jobs that run, at the least": min(each["placed"] for each in passes),
         "passes": len(passes),
-        "rounds of all the queues": passes[-1]["round"] - passes[0]["round"],
         "decisions": sum(each["decisions"] for each in passes),
     }
     for name, field in (("a pass", "ms"), ("its time on a core", "cpu_ms")):

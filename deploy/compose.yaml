@@ -36,13 +36,16 @@ services:
     build:
       context: ..
       dockerfile: deploy/Dockerfile
-    command: python -m hostler.local.credentials /secrets
+    command: python -m hostler.local.credentials /secrets node-1 node-2
+    user: root
     network_mode: none
     volumes:
       - gateway-secret:/secrets/gateway
       - service-secret:/secrets/service
-      - agent-secret:/secrets/agent
       - nats-secret:/secrets/nats
+      - node-1-secret:/secrets/nodes/node-1
+      - node-2-secret:/secrets/nodes/node-2
+      - agent-secret:/secrets/agent  # lets an agent act as any node, so none here has it
 
   # This image has no shell or HTTP client for a health check of its own. Every other check covers it.
   nats:
@@ -69,6 +72,9 @@ services:
   admission:
     <<: *part
     command: hostler service admission --config /etc/hostler.toml
+    volumes:
+      - service-secret:/secrets/service:ro
+      - ledger:/ledger:ro  # only to see how full its disk is
 
   ranker:
     <<: *part
@@ -86,9 +92,9 @@ services:
     <<: *agent
     command: >-
       hostler agent --config /etc/hostler.toml --set bus.password_file=/secrets/agent/password
-      --name node-1 --emulate-gpus 4
+      --name node-1 --set bus.user=agent-node-1 --emulate-gpus 4
     volumes:
-      - agent-secret:/secrets/agent:ro
+      - node-1-secret:/secrets/agent:ro
       - node-1:/var/lib/hostler
       - checkpoints:/checkpoints
 
@@ -96,9 +102,9 @@ services:
     <<: *agent
     command: >-
       hostler agent --config /etc/hostler.toml --set bus.password_file=/secrets/agent/password
-      --name node-2 --emulate-gpus 4
+      --name node-2 --set bus.user=agent-node-2 --emulate-gpus 4
     volumes:
-      - agent-secret:/secrets/agent:ro
+      - node-2-secret:/secrets/agent:ro
       - node-2:/var/lib/hostler
       - checkpoints:/checkpoints
 
@@ -127,3 +133,5 @@ volumes:
   service-secret:
   agent-secret:
   nats-secret:
+  node-1-secret:
+  node-2-secret:

@@ -36,7 +36,7 @@ _COMMANDS: list[str | tuple[str, str, list[str]]] = [
     (
         "loadgen",
         "Play a trace or a generated load, on a live cluster or a simulated one.",
-        ["loadgen.run", "simulate.simulate", "demo.demo", "loadgen.workload"],
+        ["loadgen.run", "simulate.simulate", "demo.demo", "chaos.chaos", "loadgen.workload"],
     ),
 ]
 

@@ -177,9 +177,10 @@ def find(wanted: str) -> Containment:
 def step_aside() -> None:
     """Moves this process into a leaf of its v2 group, if it is alone there and may.
 
-    A v2 group cannot both hold processes and give controllers to its children.
+    A v2 group cannot both hold processes and give controllers to its children. So systemd could not start a
+    service again while jobs ran below its group, and those of root's service go under the top instead.
     """
-    if own := _own_group("cgroup2", ""):
+    if (own := _own_group("cgroup2", "")) and not (own[1].suffix == ".service" and os.geteuid() == 0):
         group = own[1]
         with contextlib.suppress(OSError):
             alone = (group / "cgroup.procs").read_text().split() == [str(os.getpid())]

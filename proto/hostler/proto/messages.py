@@ -1,5 +1,6 @@
 """What travels on plain NATS. None of it is stored, and any of it may be lost."""
 
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -184,7 +185,7 @@ class GpuUse(Struct, frozen=True, kw_only=True):
     idle_s: float = 0.0
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class Report(Struct, frozen=True, kw_only=True, dict=True):
     """A node with a `problem` takes no new jobs. `notes` are only for people to read.
 
     An agent without `cpu_control` is too old to take grants, and one that does not know `accounts` would run
@@ -201,6 +202,10 @@ class Report(Struct, frozen=True, kw_only=True):
     problem: str | None = None
     notes: tuple[str, ...] = ()
     accounts: bool = False
+
+    @cached_property
+    def faulty(self) -> tuple[str, ...]:
+        return tuple([uuid for uuid, use in self.gpus.items() if use.fault])
 
 
 # Gateway and agents

@@ -35,8 +35,9 @@ def check_job(state: State, spec: JobSpec) -> None:
     gpus = 0.5 if spec.roles[0].shape.gpu_memory_mib else size.gpus
     if (cap := state.cap_of(spec.user)) is not None and gpus > cap:
         raise RefusedError(f"gpus: {spec.user} may have at most {count(cap, 'GPU')} at a time", "gpus")
-    most = state.guarantees.get(spec.team or "", 0) + state.unguaranteed_gpus
-    if spec.preempt == "never" and state.guarantees and state.nodes and gpus > most:
+    if not (spec.preempt == "never" and state.guarantees and state.nodes):
+        return
+    if gpus > (most := state.guarantees.get(spec.team or "", 0) + state.unguaranteed_gpus):
         whose = f"team {spec.team}" if spec.team else "a job of no team"
         detail = f"gpus: work that is never preempted cannot borrow, and {whose} has {most} without borrowing"
         raise RefusedError(detail, "gpus")

@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import secrets
 import sys
 from collections.abc import Mapping
@@ -38,7 +39,7 @@ def write_users(directory: ClusterDir, config: NatsConfig) -> None:
     write_atomically(directory.users, _users(directory.service_password, nodes, shared))
 
 
-def _users(service: Path, nodes: Mapping[str, Path], shared: Path | None = None) -> bytes:
+def _users(service: Path, nodes: Mapping[str, Path], shared: Path | None) -> bytes:
     """The `authorization` block. No agent can reach the ledger or the JetStream API.
 
     With its own password an agent can speak and listen only as itself. With the `shared` one, as any.
@@ -55,12 +56,17 @@ def main() -> None:
     """Each folder is a volume of its own, which only those who need it mount."""
     root = Path(sys.argv[1])
     ensure_secret(root / "gateway/token")
-    users = _users(root / "service/password", {name: root / name / "password" for name in sys.argv[2:]})
+    nodes = {name: root / "nodes" / name / "password" for name in sys.argv[2:]}
+    users = _users(root / "service/password", nodes, root / "agent/password")
     write_atomically(root / "nats/users.conf", users, durable=True)
     routes = {"user": "route", "password": ensure_secret(root / "nats/route-password")}
     servers = [f"nats://route:{routes['password']}@nats-{number}:6222" for number in (1, 2, 3)]
     cluster = f"authorization: {json.dumps(routes)}\nroutes: {json.dumps(servers)}\n"
     write_atomically(root / "nats/routes.conf", cluster.encode(), durable=True)
+    if os.geteuid() == 0:  # a new node's volume is root's
+        owner = (root / "service").stat()
+        for path in root.rglob("*"):
+            os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
 if __name__ == "__main__":

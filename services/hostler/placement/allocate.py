@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from hostler.ledger.state import Hold, Job, Queue, State
@@ -89,6 +89,7 @@ class _Pass:
         self._reasons: dict[int, str] = {}
         self._own: dict[int, str] = {}
         self._closed: dict[str, int] = {}
+        self._roomless: set[object] = set()
 
     def run(self) -> Plan:
         state, ranking = self._state, self._ranking
@@ -176,6 +177,8 @@ class _Pass:
             explained.add((job.queue, yields))
             if not pinned:
                 full.add(job.queue)
+            if not (yields_count or self._booker.open_until or job.queue.members[0].gpu_memory_mib):
+                self._served.update(takewhile(ranking.waiting.__contains__, state.waiting[job.queue]))
         too_many = f"waiting for room, behind at least {_MOST_REASONS} jobs that are waiting too"
         return Waits(self._reasons, too_many if len(explained) > _MOST_REASONS else None, None, self._own)
 
@@ -247,10 +250,15 @@ class _Pass:
     def _free_room(self, job: Job, needs: Sequence[Need]) -> tuple[Member, ...] | None:
         if job.id not in self._floor.holds and any(self._booker.peak.rules_out(n.shape) for n in needs):
             return None
+        # The queues of many users need the same.
+        asked = (self._floor.changes, job.id if job.id in self._floor.holds else None, *needs)
+        if asked in self._roomless:
+            return None
         rooms = self._floor.rooms_without([job.id])
-        return place(
-            needs, {n: r for n, r in rooms.items() if n not in self._closed} if self._closed else rooms
-        )
+        rooms = {n: r for n, r in rooms.items() if n not in self._closed} if self._closed else rooms
+        if not (members := place(needs, rooms)):
+            self._roomless.add(asked)
+        return members
 
     def _borrowed_room(self, job: Job, needs: Sequence[Need]) -> tuple[Member, ...] | None:
         """Backfill: room that is held, for a job that will not keep the holder waiting."""
@@ -303,8 +311,8 @@ class _Pass:
         return not given or given + job.weight <= OVERDUE_SHARE * floor.capacity[on_gpus]
 
     def _waits(self, job_id: int) -> bool:
-        job = self._state.jobs.get(job_id)
-        return job is not None and job.state in _WAITING and job_id not in self._served
+        job = None if job_id in self._served else self._state.jobs.get(job_id)
+        return job is not None and job.state in _WAITING
 
     def _in_order(self, full: Container[Queue]) -> Iterator[Job]:
         """Ranked jobs, then the rest as they arrived. Of those, a queue is left once it is found full."""

@@ -93,6 +93,8 @@ def miss(need: Need, room: Room) -> Miss | None:
         return Miss(room, Lack.DRAINED, 0)
     room = need.sees(room)
     shape, info, books = need.shape, room.info, room.books
+    if shape.gpus and not room.most_gpus:
+        return Miss(room, Lack.GPUS, 0)
     if shape.gpus and (most := max(map(len, _free_by_model(need, room)), default=0)) < shape.gpus:
         return Miss(room, Lack.GPUS, most)
     tenancies = _tenancies(need, room) if shape.gpu_memory_mib else []

@@ -31,7 +31,8 @@ _LEAVES_WITHIN_S = 900.0
 class Floor:
     """`rooms` are the nodes that take jobs, less what is held. `unavailable` says why the others do not.
 
-    `turns` are the jobs that were overdue, and are still being left to run.
+    `turns` are the jobs that were overdue, and are still being left to run. `changes` counts those
+    to the rooms.
     """
 
     def __init__(
@@ -57,6 +58,8 @@ class Floor:
         self.leaving: dict[int, int | None] = {}
         self.leaving_gpus: Counter[str] = Counter()
         self.turns: list[Job] = []
+        self.changes = 0
+        self.explained: dict[object, tuple[str, list[str]]] = {}
         self._bare: dict[str, Room] = {}
         self._idle: dict[str, int] = {}
         self._held: dict[str, dict[int, list[Member]]] = {}
@@ -73,7 +76,7 @@ class Floor:
             elif node.drained and not any(member.is_suspended for member in node.members.values()):
                 self.unavailable[name] = node.drained
             else:
-                faulty = [uuid for uuid, use in report.gpus.items() if use.fault] + list(node.fenced)
+                faulty = (*report.faulty, *node.fenced)
                 healthy = (
                     [gpu for gpu in node.info.gpus if gpu.uuid not in faulty] if faulty else node.info.gpus
                 )
@@ -278,6 +281,7 @@ class Floor:
 
     def _refresh(self, name: str) -> None:
         self.rooms[name] = self.after(name, {})
+        self.changes += 1
 
 
 def _leave(books: Books, member: MemberState, image_mib: int | None, booked_image_mib: int) -> None:

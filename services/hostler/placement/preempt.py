@@ -20,7 +20,7 @@ from hostler.proto.messages import Ranking
 from hostler.proto.units import format_duration, format_size
 
 _PRICE_OF_A_SUSPENDED_JOB = 1e6
-# A search for victims looks at so many nodes, or at four for each member. The next looks at others.
+# A search for victims looks at so many nodes, or at four for each member. In the next pass it looks at others.
 SEARCHED_NODES = 128
 
 
@@ -49,6 +49,8 @@ class Preemptor:
         self._ways: dict[int, Way | str] = {}
         self._outranked: dict[int, _Scene] = {}
         self._windows: dict[int, dict[str, None]] = {}
+        self._busy: set[Account] = set()
+        self._unseen = iter(ranking.running)
         self._worst = max(ranking.running.values(), default=-math.inf)
 
     def now(self, job: Job, needs: Sequence[Need], overdue: bool) -> Claim | None:
@@ -168,7 +170,7 @@ class Preemptor:
             return False
         if job.queue.account != victim.queue.account:
             over, victim_over = job.id in ranking.over_share, victim.id in ranking.over_share
-            if over and not victim_over and job.queue.account in self._busy:
+            if over and not victim_over and self._is_busy(job.queue.account):
                 return False
             if victim_over and not over and bool(job.size.gpus) == bool(victim.size.gpus):
                 return True
@@ -228,11 +230,12 @@ class Preemptor:
             return None
         return self._candidate(victim, way)
 
-    @cached_property
-    def _busy(self) -> set[Account]:
-        placed = self._floor.state.placed
-        jobs = (placed[each] for each in self._ranking.running if each in placed)
-        return {job.queue.account for job in jobs if job.state == JobState.RUNNING}
+    def _is_busy(self, account: Account) -> bool:
+        """It looks no further through the running jobs than it must."""
+        while account not in self._busy and (each := next(self._unseen, None)):
+            if (job := self._floor.state.placed.get(each)) and job.state == JobState.RUNNING:
+                self._busy.add(job.queue.account)
+        return account in self._busy
 
     def _scene(self, job: Job, needs: Sequence[Need], suspects: Iterable[Job]) -> _Scene:
         members: dict[str, list[MemberState]] = defaultdict(list)
@@ -273,9 +276,10 @@ class Preemptor:
         if len(rooms) <= most:
             return rooms
         if job.id not in self._windows:
-            kinds = dict.fromkeys(needs)
-            allowed = list({name: None for need in kinds for name, r in rooms.items() if need.allows(r.info)})
-            first = hash((job.id, self._now)) % (len(allowed) or 1)
+            allowed, kinds = list(rooms), set(needs)
+            if any(need.storage is not None or need.shape.constraints for need in kinds):
+                allowed = [name for name in allowed if any(need.allows(rooms[name].info) for need in kinds)]
+            first = hash((self._now,)) % (len(allowed) or 1)
             hold = self._floor.holds.get(job.id)
             held = [member.node for member in hold.members] if hold else []
             self._windows[job.id] = dict.fromkeys(held + (allowed[first:] + allowed[:first])[:most])

@@ -15,18 +15,29 @@ from hostler.proto.units import format_duration, format_size
 
 
 def explain(floor: Floor, preemptor: Preemptor, job: Job, needs: Sequence[Need] = ()) -> str:
-    state, needs = floor.state, needs or floor.needs_of(job)
+    """The jobs of many users need the same, and differ only in whom they outrank."""
+    needs = tuple(needs or floor.needs_of(job))
+    key = (floor.changes, needs, bool(job.queue.storages), job.id if needs[-1].helper else None)
+    if key not in floor.explained:
+        floor.explained[key] = _lack(floor, job, needs)
+    sentence, nodes = floor.explained[key]
+    return "; ".join(filter(None, [sentence, preemptor.hindrance(job, nodes)]))
+
+
+def _lack(floor: Floor, job: Job, needs: Sequence[Need]) -> tuple[str, list[str]]:
+    """With the nodes on which it matters why others do not make way."""
+    state = floor.state
     mains = [need for need in needs if not need.helper]
     if len(mains) < len(needs) and place(mains, floor.rooms):
-        return _helpers(floor, job, needs)
+        return _helpers(floor, job, needs), []
     needs = mains
     if not state.nodes:
-        return "waiting for a node: 0 have joined the cluster"
+        return "waiting for a node: 0 have joined the cluster", []
     shape, infos = needs[0].shape, [node.info for node in state.nodes.values()]
     if refusal := never_fits(shape, infos, floor.reserve_mib):
-        return f"waiting for a larger node: {refusal.detail}"
+        return f"waiting for a larger node: {refusal.detail}", []
     if refusal := too_few_nodes(shape, len(needs), infos, floor.reserve_mib):
-        return f"waiting for more nodes: {refusal.detail}"
+        return f"waiting for more nodes: {refusal.detail}", []
     large = able_nodes(shape, infos, floor.reserve_mib)
     able = {info.name: need for need in reversed(dict.fromkeys(needs)) for info in large if need.allows(info)}
     tried = {
@@ -54,11 +65,11 @@ def explain(floor: Floor, preemptor: Preemptor, job: Job, needs: Sequence[Need] 
         parts.append(reserved)
     elif (services := floor.services_in_the_way(needs)) and floor.could_ever_hold(needs):
         parts.append(f"it will not fit until the replicas of {listed('service', services)} are fewer")
-    if holders := sorted({holder for each in misses for holder in floor.held_on(each.room.info.name)}):
+    nodes = [each.room.info.name for each in misses]
+    if floor.holds and (holders := sorted({holder for name in nodes for holder in floor.held_on(name)})):
         parts.append(f"room is held for {listed('job', holders)}")
-    elif hindrance := preemptor.hindrance(job, [each.room.info.name for each in misses]):
-        parts.append(hindrance)
-    return f"waiting for {'; '.join(parts)}"
+        nodes = []
+    return f"waiting for {'; '.join(parts)}", nodes
 
 
 def held(floor: Floor, hold: Hold) -> str:

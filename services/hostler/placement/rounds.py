@@ -15,7 +15,6 @@ class Rounds:
     def __init__(self, is_late: Callable[[], bool] = lambda: False) -> None:
         self.is_late = is_late
         self.puts_off = False
-        self.completed = 0
         self._passes = 0
         self._begun: set[str] = set()
         # In this pass, and in the round's earlier ones.
@@ -28,7 +27,6 @@ class Rounds:
         self._done |= self._doing
         if not self.puts_off or self._passes == _MOST_PASSES:
             self._done, self._passes = set(), 0
-            self.completed += not self.puts_off
         self._passes += 1
         self._reasons, self._wanted = self._wanted, {}
         self.puts_off, self._begun, self._doing = False, set(), set()

@@ -43,9 +43,11 @@ _FIRST_ADVICE_S = 3.0
 _NEW_RANKING_S = 0.5
 _MOST_EVACUATIONS = 500
 # After this long, a pass leaves to the next ones what can wait.
-_PASS_S = 0.03
+_PASS_S = 0.02
 # One that takes longer than this is followed by a rest, so that reports are still answered.
 _SHORT_PASS_S = 0.005
+# For each hundred nodes, reports gather for so long, to be recorded and answered together.
+_GATHER_S = 0.002
 
 
 async def serve(process: Process) -> None:
@@ -114,6 +116,7 @@ class Placement:
                 log.warning("pass abandoned", error=str(error))
                 await asyncio.sleep(0.5)
             else:
+                await asyncio.sleep(_GATHER_S * (len(self._state.nodes) // 100))
                 await self._bell.wait(rest_s if rest_s > 0 else HEARTBEAT_S)
 
     async def _explain_cpus(self, question: ExplainCpus) -> dict[str, MemberCpu]:
@@ -124,7 +127,7 @@ class Placement:
     def _on_report(self, name: str) -> None:
         """Most reports are heartbeats that change nothing which a pass depends on."""
         report, now = self._reports.get(name, math.inf), time.monotonic()
-        health = report and (report.problem, [use.fault for use in report.gpus.values()])
+        health = report and (report.problem, report.faulty)
         was, heard_at = self._health.get(name, (None, -math.inf))
         self._stale |= health != was or now - heard_at > _RESPONSIVE_S
         self._health[name] = (health, now)
@@ -213,7 +216,6 @@ class Placement:
             decisions=len(plan.decisions),
             waiting=state.pending,
             placed=len(state.placed),
-            round=self._rounds.completed,
         )
         if self._rounds.puts_off:
             self._replan()

@@ -33,6 +33,6 @@ async def serve(process: Process) -> None:
         began = time.monotonic()
         ranking = rank(state, config, reports.progress, time.time())
         await process.bus.publish(subjects.RANKING, ranking)
-        # However fast jobs arrive, ranking takes at most a fifth of a core.
-        await asyncio.sleep(min(HEARTBEAT_S, 4 * (time.monotonic() - began)))
+        # However fast jobs arrive, ranking takes a tenth of a core, unless it is too slow for a heartbeat.
+        await asyncio.sleep(min(HEARTBEAT_S, 9 * (time.monotonic() - began)))
         await bell.wait(HEARTBEAT_S)
