@@ -21,8 +21,8 @@ from local import TOOLS, cluster, parts_of, submit_all, synced_nats
 from targets import Targets, row
 
 SAMPLES, JOBS, SUBMISSIONS = 40, 300, 5000
-# As much as each of Slurm's jobs is given.
-TRUE = {"command": "true", "memory": "100MiB"}
+# What `sbatch --wrap=true` runs, and as much as each of Slurm's jobs is given.
+TRUE = {"command": ["/bin/sh", "-c", "true"], "memory": "100MiB"}
 CLI = str(Path(sys.executable).with_name("hostler"))
 
 

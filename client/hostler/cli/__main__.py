@@ -1,3 +1,23 @@
-from hostler.cli.main import main
+"""Where the `hostler` command begins."""
 
-main()
+import gc
+import signal
+
+
+def start() -> None:
+    """Nothing that is imported is garbage, and looking through it takes a fifth of a short command's time."""
+    gc.disable()
+    try:
+        from hostler.cli.main import main
+
+        gc.freeze()
+        gc.enable()
+        main()
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    finally:
+        gc.freeze()
+
+
+if __name__ == "__main__":
+    start()

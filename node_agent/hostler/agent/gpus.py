@@ -22,7 +22,7 @@ from hostler.proto.node import Gpu
 
 _START_WITHIN_S = 120
 _ANSWER_WITHIN_S = 5
-_SHARED_EVERY_S = 0.25
+_SHARED_EVERY_S, _IDLE_EVERY_S = 0.25, 2.0
 ANONYMOUS = "NVML does not say which process holds what; in a container, that takes the host's process ids"
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class GpuWatch:
 
     def uses(self) -> dict[str, GpuUse]:
         stuck = GpuUse(fault=f"the driver has not answered for over {_ANSWER_WITHIN_S}s")
-        oldest = time.monotonic() - HEARTBEAT_S - _ANSWER_WITHIN_S
+        oldest = time.monotonic() - _IDLE_EVERY_S - _ANSWER_WITHIN_S
         uses = {}
         for uuid, seen in self._latest.items():
             no_suspend = self._no_suspend.get(uuid)
@@ -141,7 +141,7 @@ class GpuWatch:
                 idle_s=round(now - busy_at, 1),
             )
             self._latest[gpu.uuid] = _Seen(use, now, self._latest[gpu.uuid].busy_by(now), holding)
-            time.sleep(_SHARED_EVERY_S if tenants else HEARTBEAT_S)
+            time.sleep(_SHARED_EVERY_S if tenants else HEARTBEAT_S if self._shim_pids() else _IDLE_EVERY_S)
 
     def _limit(self, driver: Driver, gpu: Gpu, tenants: Sequence[Brief]) -> None:
         """A restore may need a little more than the tenant holds, so the limit has its margin too."""

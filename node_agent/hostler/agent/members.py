@@ -90,6 +90,10 @@ class Members:
         return any(member.exit is None for member in self._members.values())
 
     @property
+    def in_flux(self) -> int:
+        return sum(member.status is None or member.exit is not None for member in self._members.values())
+
+    @property
     def problem(self) -> str | None:
         if unbooked := self._unbooked():
             whose = "that the ledger has given up" if self._is_ours(unbooked[0]) else "of another cluster"

@@ -36,6 +36,8 @@ log = structlog.get_logger()
 _ACCEPTED_WITHIN_S = 5
 _PRUNE_EVERY_S = 60
 _LEAST_DISK_MIB = 32
+# While more jobs than this are starting or ending, news gathers for a moment, to be sent together.
+_BURST, _GATHER_S = 8, 0.03
 _MEMBER_KEY = re.compile(r"[0-9][0-9A-Za-z.-]{0,99}")
 
 
@@ -152,6 +154,8 @@ class Agent:
                     accounts=True,
                 )
                 await bus.publish(subjects.report(name), report)
+            if self._members.in_flux > _BURST:
+                await asyncio.sleep(_GATHER_S)
             until_beat_s = max(0.0, beat_at - time.monotonic())
             await self._bell.wait(min(until_beat_s, LOOK_EVERY_S) if self._members.busy else until_beat_s)
 

@@ -14,7 +14,11 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+import msgspec
+
 from hostler.agent import environment, shim
+from hostler.agent.directory import Brief
+from hostler.proto.job import MakeWay, Stop
 
 _SENDS_WITHIN_S = 10
 
@@ -61,6 +65,8 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel clears away those that end
     agent = socket.socket(fileno=os.dup(0))
+    for kind in (Brief, Stop, MakeWay):  # or each shim would work out anew how to read these
+        msgspec.json.Decoder(kind)
     gc.freeze()
     while True:
         path, descriptors, _, _ = socket.recv_fds(agent, 4096, 4)

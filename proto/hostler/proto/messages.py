@@ -15,6 +15,8 @@ from hostler.proto.tenants import TenantUse
 HEARTBEAT_S = 1.0
 # Advice and reports are repeated every heartbeat, and disregarded after this long.
 EXPIRY_S = 6.0
+# But advice only this often while there is no job.
+IDLE_BEAT_S = 2.5
 # Placement sends orders only if it has read all that the ledger held this long ago.
 CURRENT_S = 3.0
 

@@ -130,11 +130,12 @@ def _exit(name: str, failure: BaseException | None) -> NoReturn:
 
 async def _watch_health(process: Process) -> None:
     path = process.config.log.health_file
-    while not process.bus.closed:
-        if path and process.is_ready and process.bus.connected:
+    while path and not process.bus.closed.is_set():
+        if process.is_ready and process.bus.connected:
             with contextlib.suppress(OSError):
                 Path(path).touch()
         await asyncio.sleep(_HEALTH_EVERY_S if process.is_ready else 0.1)
+    await process.bus.closed.wait()
     raise UserError(f"NATS closed the connection: {process.bus.client.last_error}")
 
 

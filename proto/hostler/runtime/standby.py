@@ -1,18 +1,20 @@
 """Of several processes of one service, one works, and answers pings. The others stand by."""
 
 import asyncio
+import contextlib
 import time
 
 import structlog
 
 from hostler.bus.connection import Bus, BusError, NobodyThereError
 from hostler.proto import subjects
-from hostler.proto.messages import HEARTBEAT_S, Leading
+from hostler.proto.messages import Leading
 from hostler.runtime.process import Process, RestartError
 
 log = structlog.get_logger()
 
 _MISSED_PINGS = 3
+_SAY_SO_EVERY_S = 5.0
 
 
 async def until_vacant(bus: Bus, service: str) -> None:
@@ -44,7 +46,8 @@ async def take_over(process: Process, service: str) -> None:
     async def say_so() -> None:
         while not rivals.is_set():
             await bus.publish(subjects.leading(service), ours)
-            await asyncio.sleep(HEARTBEAT_S)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(rivals.wait(), _SAY_SO_EVERY_S)
         raise RestartError(f"another {service} has taken over, so this one stands by")
 
     await bus.listen(subjects.leading(service), Leading, hear)

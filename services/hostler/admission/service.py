@@ -44,14 +44,16 @@ async def serve(process: Process) -> None:
     process.spawn(Upkeep(process.config.history, follower, desk.writer, shelf).run())
     process.spawn(desk.writer.run())
     process.spawn(desk.environments.run())
-    process.spawn(_keep_time(Timers(follower.state), desk.writer))
+    process.spawn(_keep_time(follower, desk.writer))
     await process.bus.answer(subjects.ADMISSION, Submit | Change, desk.handle)
     await process.bus.answer_pings("admission")
     process.ready()
 
 
-async def _keep_time(timers: Timers, writer: Writer) -> None:
+async def _keep_time(follower: Follower, writer: Writer) -> None:
+    timers = Timers(follower.state)
     while True:
+        await follower.until(lambda: bool(follower.state.groups), 3600)
         due = timers.due(time.time())
         for outcome in await asyncio.gather(*map(writer.write, due), return_exceptions=True):
             if isinstance(outcome, BaseException) and not isinstance(outcome, BusError):

@@ -1,6 +1,7 @@
 """Keeps the state and the ledger from growing with the history: it archives, takes snapshots and trims."""
 
 import asyncio
+import functools
 import os
 import secrets
 import signal
@@ -22,7 +23,7 @@ from hostler.proto.events import Archived
 
 log = structlog.get_logger()
 
-_EVERY_S = 1.0
+_EVERY_S, _IDLE_EVERY_S = 1.0, 10.0
 _AFTER_TROUBLE_S = 10.0
 # A volume is stored before the record that names it. One this old that none names has failed, or expired.
 _ORPHAN_AFTER_S = 600
@@ -44,7 +45,7 @@ class Upkeep:
 
     async def run(self) -> None:
         while True:
-            began = time.process_time()
+            began, seq = time.process_time(), self._state.seq
             roots, entries = history.to_archive(self._state, self._config, time.time())
             pause_s = max(_EVERY_S, 100 * (time.process_time() - began) * (not roots))
             try:
@@ -57,6 +58,11 @@ class Upkeep:
                 pause_s = _AFTER_TROUBLE_S
             del entries
             await asyncio.sleep(pause_s)
+            if len(self._state.finished) <= self._config.recent_jobs:
+                await self._follower.until(functools.partial(self._has_moved_from, seq), _IDLE_EVERY_S)
+
+    def _has_moved_from(self, seq: int) -> bool:
+        return self._state.seq != seq
 
     async def _archive(self, roots: list[int], entries: list[Entry]) -> None:
         made = []

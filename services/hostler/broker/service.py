@@ -14,7 +14,7 @@ from hostler.ledger.reports import Reports
 from hostler.ledger.state import Job, MemberState, Node
 from hostler.proto import subjects
 from hostler.proto.codec import DecodeError
-from hostler.proto.messages import HEARTBEAT_S, Report
+from hostler.proto.messages import HEARTBEAT_S, IDLE_BEAT_S, Report
 from hostler.proto.tenants import ExplainShare, Peaks
 from hostler.runtime.pacing import Bell
 from hostler.runtime.process import Process
@@ -55,17 +55,20 @@ class Broker:
                 if (node := self._state.nodes.get(name)) and (report := reports.get(name)):
                     await self._plan(node, report)
             self._offers_bell.ring()
-            await asyncio.sleep(_LEAST_PAUSE_S)
-            await self._bell.wait(HEARTBEAT_S)
+            await asyncio.sleep(_LEAST_PAUSE_S if self._state.accounts else 0)
+            await self._bell.wait(IDLE_BEAT_S)
 
     async def _offer(self, reports: Reports) -> None:
+        sent, again_at = None, 0.0
         while True:
             began = time.monotonic()
             offers = offer(self._state, reports.fresh(), self._process.config.broker)
-            await self._process.bus.publish(subjects.OFFERS, offers)
+            if offers != sent or began >= again_at:
+                sent, again_at = offers, began + HEARTBEAT_S * 1.5
+                await self._process.bus.publish(subjects.OFFERS, offers)
             # On a large cluster this is dear, and so is reading it.
             await asyncio.sleep(min(HEARTBEAT_S, 50 * (time.monotonic() - began)))
-            await self._offers_bell.wait(HEARTBEAT_S)
+            await self._offers_bell.wait(IDLE_BEAT_S)
 
     def _on_report(self, name: str) -> None:
         self._unread.add(name)
@@ -84,7 +87,7 @@ class Broker:
     async def _learn(self) -> None:
         """A tenant that ended early may not have reached its peak, unless that was what ended it."""
         while True:
-            await asyncio.sleep(HEARTBEAT_S)
+            await asyncio.sleep(HEARTBEAT_S if self._state.accounts else IDLE_BEAT_S)
             for member, peak_mib in [each for each in self._peaks.values() if each[0].exit]:
                 with contextlib.suppress(BusError):
                     whole = (member.exit and member.exit.succeeded) or member.run_s(time.time()) > _WARM_S

@@ -23,7 +23,8 @@ from hostler.runtime.process import RestartError, Spawn
 
 log = structlog.get_logger()
 
-_CHECK_EVERY_S = 1.0
+# The second is while nothing has been written since the last check.
+_CHECK_EVERY_S, _IDLE_CHECK_EVERY_S = 1.0, 4.0
 _GAPS_UNTIL_MISSING = 5
 
 Listener = Callable[[Record, list[Outcome]], None]
@@ -49,6 +50,7 @@ class Follower:
         self._fatal: Exception | None = None
         # When the ledger's length was last asked for, and what it was.
         self._lengths: deque[tuple[float, int]] = deque(maxlen=8)
+        stream.bus.on_reconnect.append(self._trouble.ring)
 
     @classmethod
     async def start(cls, bus: Bus, spawn: Spawn) -> "Follower":
@@ -148,16 +150,18 @@ class Follower:
         """nats-py's ordered consumer can skip messages, and is slow to notice a restarted server."""
         connected_at = self.stream.bus.connected_at
         last_seq = short = 0
+        idle = False
         while True:
             seq = self.state.seq
-            await self._trouble.wait(_CHECK_EVERY_S)
+            await self._trouble.wait(_IDLE_CHECK_EVERY_S if idle else _CHECK_EVERY_S)
             if self._fatal:
                 raise self._fatal
             if self._gap or self.state.seq == seq < last_seq:
                 log.warning("ledger delivery skipped or stalled", seq=self.state.seq)
                 return
-            seq = self.state.seq
+            seq, before = self.state.seq, last_seq
             last_seq = await self._length()
+            idle = before == last_seq == seq
             # A replica that has only just begun to lead may be behind for a moment.
             short = short + 1 if last_seq < seq else 0
             if short >= self.stream.bus.replicas:

@@ -49,8 +49,8 @@ class Supervisor:
                 return self._obituary(child, child.process.returncode)
         return None
 
-    def tend(self) -> None:
-        """Restarts what has died: at once, and then more slowly if it keeps dying."""
+    def tend(self) -> bool:
+        """Restarts what has died: at once, and then more slowly if it keeps dying. True if all run."""
         now = time.monotonic()
         for child in self._children.values():
             if child.process and (code := child.process.poll()) is not None:
@@ -65,6 +65,7 @@ class Supervisor:
             except OSError as error:
                 self._say(f"{child.name}: {error}")
                 child.restart_at = now + _LONGEST_PAUSE_S
+        return all(child.process for child in self._children.values())
 
     def stop(self, names: Iterable[str]) -> None:
         children = [self._children.pop(name) for name in names if name in self._children]

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import select
 import signal
 import sys
 import time
@@ -22,7 +23,7 @@ from hostler.proto.problems import UserError
 from hostler.proto.subjects import SERVICES
 from hostler.proto.text import count
 
-_TEND_EVERY_S = 0.25
+_TEND_EVERY_S = 5.0
 _SAY_WHY_AFTER_S = 20.0
 
 Say = Callable[[str], None]
@@ -42,6 +43,9 @@ def up(directory: ClusterDir, config: Config, say: Say, on_ready: Callable[[Clie
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, _: stopped.append(number))
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     cgroups.step_aside()
     supervisor = Supervisor(directory, lock, say)
     client = Client(
@@ -68,8 +72,9 @@ def up(directory: ClusterDir, config: Config, say: Say, on_ready: Callable[[Clie
                     elif time.monotonic() > say_why_at:
                         say(f"Not ready yet: {why}")
                         say_why_at += _SAY_WHY_AFTER_S
-                supervisor.tend()
-                time.sleep(_TEND_EVERY_S if ready else 0.05)
+                all_run = supervisor.tend()
+                if select.select([woken], [], [], _TEND_EVERY_S if ready and all_run else 0.05)[0]:
+                    os.read(woken, 4096)
     finally:
         supervisor.stop([*SERVICES, "agent"])
         supervisor.stop(["nats"])

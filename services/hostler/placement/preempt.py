@@ -20,7 +20,7 @@ from hostler.proto.messages import Ranking
 from hostler.proto.units import format_duration, format_size
 
 _PRICE_OF_A_SUSPENDED_JOB = 1e6
-# A search for victims looks at so many nodes, or at four for each member. In the next pass it looks at others.
+# A search for victims looks at so many nodes, or at four for each member. The next pass looks at others.
 SEARCHED_NODES = 128
 
 

@@ -6,7 +6,7 @@ import time
 from hostler.ledger.follower import Follower
 from hostler.ledger.reports import Reports
 from hostler.proto import subjects
-from hostler.proto.messages import HEARTBEAT_S, ExplainRank
+from hostler.proto.messages import HEARTBEAT_S, IDLE_BEAT_S, ExplainRank
 from hostler.ranker.explain import explain
 from hostler.ranker.order import rank
 from hostler.runtime.pacing import Bell
@@ -35,4 +35,4 @@ async def serve(process: Process) -> None:
         await process.bus.publish(subjects.RANKING, ranking)
         # However fast jobs arrive, ranking takes a tenth of a core, unless it is too slow for a heartbeat.
         await asyncio.sleep(min(HEARTBEAT_S, 9 * (time.monotonic() - began)))
-        await bell.wait(HEARTBEAT_S)
+        await bell.wait(HEARTBEAT_S if state.accounts else IDLE_BEAT_S)

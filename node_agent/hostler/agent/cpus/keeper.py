@@ -5,6 +5,7 @@ It has a thread of its own, because reading another process's files in /proc can
 
 import contextlib
 import functools
+import os
 import threading
 import time
 from collections import defaultdict
@@ -109,6 +110,8 @@ class Keeper:
 def _move(charge: Charge, kept: _Kept, later: bool) -> None:
     """A child that was being forked just then has the old cores, so each move is gone over again `later`."""
     cores, find = charge.brief.cores, lambda: _pids(charge, _children)
+    if not (kept.cores or later) and os.sched_getaffinity(charge.shim_pid) == set(cores):
+        return  # a new job is where its shim put it, and may end before it is worth looking
     if cores != kept.cores:
         kept.left = tree.pin(charge.shim_pid, find, cores, charge.brief.cgroup, kept.left)
         kept.cores = cores
