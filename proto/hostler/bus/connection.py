@@ -56,8 +56,6 @@ class Bus:
         self.client = Client()
         self.connected_at = time.monotonic()
         self.reconnected = False
-        # For good: nats-py does not reconnect after the server has sent an error.
-        self.closed = asyncio.Event()
         self.on_reconnect: list[Callable[[], None]] = []
         self.id = secrets.token_hex(8)
         self._questions = itertools.count()
@@ -89,7 +87,6 @@ class Bus:
                 ping_interval=5 if len(urls) == 1 else 2,
                 error_cb=bus._on_error,
                 reconnected_cb=bus._on_reconnect,
-                closed_cb=bus._on_close,
             )
         )
         refused = asyncio.ensure_future(bus._refused.wait())
@@ -115,6 +112,11 @@ class Bus:
     @property
     def connected(self) -> bool:
         return self.client.is_connected
+
+    @property
+    def closed(self) -> bool:
+        """For good: nats-py does not reconnect after the server has sent an error."""
+        return self.client.is_closed
 
     def require_connection(self) -> None:
         """nats-py would buffer the message, and send it when it is long out of date."""
@@ -222,9 +224,6 @@ class Bus:
         if text != self._last_error:
             self._last_error = text
             log.warning("trouble with NATS", url=self._url, error=text)
-
-    async def _on_close(self) -> None:
-        self.closed.set()
 
     async def _on_reconnect(self) -> None:
         self.connected_at = time.monotonic()

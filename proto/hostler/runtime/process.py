@@ -22,7 +22,7 @@ from hostler.proto.problems import UserError
 log = structlog.get_logger()
 
 _STOP_WITHIN_S = 1.5
-_HEALTH_EVERY_S = 2
+_HEALTH_EVERY_S, _CLOSED_WITHIN_S = 2, 5
 # Python's default of 700 would have a service walk its whole state every few seconds.
 _COLLECT_AFTER = 50_000
 
@@ -130,12 +130,11 @@ def _exit(name: str, failure: BaseException | None) -> NoReturn:
 
 async def _watch_health(process: Process) -> None:
     path = process.config.log.health_file
-    while path and not process.bus.closed.is_set():
-        if process.is_ready and process.bus.connected:
+    while not process.bus.closed:
+        if path and process.is_ready and process.bus.connected:
             with contextlib.suppress(OSError):
                 Path(path).touch()
-        await asyncio.sleep(_HEALTH_EVERY_S if process.is_ready else 0.1)
-    await process.bus.closed.wait()
+        await asyncio.sleep(_CLOSED_WITHIN_S if not path else _HEALTH_EVERY_S if process.is_ready else 0.1)
     raise UserError(f"NATS closed the connection: {process.bus.client.last_error}")
 
 
