@@ -39,7 +39,7 @@ test: lint
 
 # What needs root, Docker, PyTorch or Chromium. A check that cannot run here says why it skips.
 test-system: $(VENV)/.dev torch
-	$(PIP) lightning transformers accelerate playwright
+	$(PIP) lightning transformers accelerate playwright schemathesis
 	$(BIN)/pytest tests/system
 
 # The fault simulation's long form. Other seeds: make test-faults SEEDS="10000 20000"

@@ -33,8 +33,8 @@ class Cluster:
         self.agents = {name: Agent(self, node(name, gpus=2, cpus=8, storage="shared")) for name in "abc"}
         self.followers = [*self.admissions, *self.placements, self.adviser]
         self.parts = [self.ledger, *self.followers, *self.agents.values()]
-        # The jobs that a user, an admin or a power cut may have ended.
-        self.disturbed = set()
+        # The jobs that a user or a power cut may have ended, and how a story tells of an admin's doing.
+        self.disturbed, self.declared = set(), set()
 
     def run(self):
         """Returns how often each kind of thing happened."""
@@ -87,7 +87,8 @@ class Cluster:
                 self.disturbed.add(job := rng.randint(1, truth.last_job + 1))
                 self.users.ask("cancel", {"force": rng.random() < 0.3}, job)
             case "admin":
-                self.users.ask(rng.choice(["drain", "resume", "dead", "dead"]), {}, agent.name)
+                self.users.ask(what := rng.choice(["drain", "resume", "dead", "dead"]), {}, agent.name)
+                self.declared |= {f"declared {agent.name} dead"} if what == "dead" else set()
 
     def heal(self):
         self.net.weather = Weather()
@@ -145,6 +146,7 @@ class Cluster:
             assert f"{job.id}.{len(job.attempts)}.0" in starts, f"job {job.id} succeeded without running"
             return
         family = {job.id, job.parent, *(entries[job.parent].parts if job.parent else ())}
-        given_up = any("dead" in line.message for each in family - {None} for line in entries[each].story)
+        story = " ".join(line.message for each in family - {None} for line in entries[each].story)
+        given_up = any(words in story for words in self.declared)
         fails = job.spec.roles[0].command[2] != "0"
         assert fails or given_up or family & self.disturbed, f"job {job.id} did not survive: {job.ending}"

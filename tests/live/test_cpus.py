@@ -6,6 +6,7 @@ import sys
 import psutil
 import pytest
 
+from hostler.agent.directory import MemberDir, Status
 from tests.support.cluster import FOREVER, gate, python, until
 from tests.support.programs import cpu_when
 
@@ -20,7 +21,7 @@ LOADER = [sys.executable, "-m", "hostler.loadgen.loader", "--steps", "100000"]
 def masks(cluster, job_id):
     """Of every thread of the job's every process."""
     (path,) = (cluster.dir / "agent/members").glob(f"{job_id}.*")
-    (shim,) = [p for p in psutil.process_iter(["cmdline"]) if str(path) in (p.info["cmdline"] or ())]
+    shim = psutil.Process(MemberDir(path).read(Status).shim_pid)
     threads = [thread.id for process in shim.children(recursive=True) for thread in process.threads()]
     return len(threads), {frozenset(os.sched_getaffinity(thread)) for thread in threads}
 

@@ -20,7 +20,7 @@ def ledger_records(cluster):
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: f"{route.method} {route.path}")
 @pytest.mark.parametrize("token", [None, "wrong", "é"])
 def test_only_three_routes_need_no_token(cluster, route, token):
-    answer = request(cluster.url, route.method, route.path.replace("{id}", "1"), token=token)
+    answer = request(cluster.url, route.method, route.path.format(id=1, name="a"), token=token)
     if route.path in ("/healthz", "/readyz", "/openapi.json"):
         assert answer.status == 200
     else:

@@ -61,7 +61,7 @@ def test_a_second_agent_cannot_take_a_live_nodes_name(start):
     job_id = cluster.submit("echo mine; sleep 600")
     cluster.running(job_id)
     cluster.add_agent("a", "--cpus", "9", directory="twin")
-    until(lambda: "another agent has this node's name" in (cluster.root / "twin.log").read_text())
+    until(lambda: "another agent has its name" in (cluster.root / "twin.log").read_text())
     assert [node.cpus for node in cluster.client.nodes()] == [3]
     assert cluster.run(["true"]).state == "succeeded"
     assert cluster.output(job_id) == "mine\n"

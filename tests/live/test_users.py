@@ -130,7 +130,7 @@ def test_a_machine_joins_with_one_command_and_leaves_with_two(lab):
     agent.kill(), agent.wait()
     agent = lab.spawn("b", "agent", *flags)  # it remembers
     job = lab.submit(f"echo $HOSTLER_NODE; exec {' '.join(FOREVER)}", constraints="node=b")
-    assert lab.printed(job, "\n") == "b\n"
+    assert lab.printed(job, "b\n") == "b\n"
 
     assert lab.cli("node", "drain", "b").stdout == f"b is draining; it has job {job}\n"
     assert refused(lab.client.remove_node, "b") == (409, f"b still has job {job}; drain it and wait")

@@ -78,6 +78,7 @@ class World:
         self.polling = set()
         self.uses = {}
         self.broker_runs = True
+        self.rounds = None
         self.cpus = Allocator(self.state, "adaptive")
         self.write(e.Takeover(1), *map(e.NodeJoined, nodes))
 
@@ -132,7 +133,16 @@ class World:
             if n.silent_since is None
         }
         offers = offer(self.state, reports, self.config.broker) if self.broker_runs else None
-        return allocate(self.state, reports, self.ranking(), offers, self.config, self.now, cpus=self.cpus)
+        return allocate(
+            self.state,
+            reports,
+            self.ranking(),
+            offers,
+            self.config,
+            self.now,
+            cpus=self.cpus,
+            rounds=self.rounds,
+        )
 
     def decide(self):
         """Makes a pass, and returns its decisions. Starts and resumptions take no time."""

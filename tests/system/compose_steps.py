@@ -1,60 +1,21 @@
 """What test_compose.py runs where `docker compose` works. It uses volumes of its own."""
 
 import json
-import os
-import socket
-import subprocess
 
 import pytest
 
-from hostler.client import Client
-from tests.support.cluster import REPO, request, until
+from tests.support.cluster import request, until
+from tests.support.stack import Stack
 
 pytestmark = pytest.mark.timeout(1200, func_only=False)
 
 PARTS = {"gateway", "admission", "ranker", "placement", "broker", "agent-1", "agent-2"}
 
 
-class Stack:
-    def __init__(self):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
-        self.env = os.environ | {
-            "HOSTLER_PORT": str(port),
-            "COMPOSE_PROJECT_NAME": f"hostler-test-{os.getpid()}",
-        }
-
-    def compose(self, *arguments):
-        command = ["docker", "compose", "-f", "deploy/compose.yaml", *arguments]
-        return subprocess.run(
-            command, cwd=REPO, env=self.env, check=True, stdout=subprocess.PIPE, text=True
-        ).stdout
-
-    def up(self):
-        self.compose("up", "--wait", "--wait-timeout", "180")
-        self.token = self.compose("exec", "-T", "gateway", "cat", "/secrets/gateway/token").strip()
-        self.client = Client(self.url, self.token)
-        until(lambda: [node.state for node in self.client.nodes()] == ["ready", "ready"], self.client.nodes)
-
-    def health(self):
-        containers = map(json.loads, self.compose("ps", "--format", "json").splitlines())
-        return {container["Service"]: container["Health"] for container in containers}
-
-    def http(self, method, path, body=None):
-        return request(self.url, method, path, body, self.token)
-
-
 @pytest.fixture(scope="module")
 def stack():
-    stack = Stack()
-    try:
-        stack.up()
+    with Stack().running() as stack:
         yield stack
-    finally:
-        print(stack.compose("logs", "--tail", "15"))
-        stack.compose("--profile", "loadgen", "down", "--volumes")
-        subprocess.run(["docker", "image", "rm", f"{stack.env['COMPOSE_PROJECT_NAME']}:local"])
 
 
 def test_each_part_has_a_healthy_container_and_only_the_gateway_is_published(stack):

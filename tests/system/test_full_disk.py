@@ -1,11 +1,11 @@
-"""A node whose disk fills up, on a small tmpfs of the test's own."""
+"""A node or a ledger whose disk fills up, on a small tmpfs of the test's own."""
 
 import os
 import subprocess
 
 import pytest
 
-from tests.support.cluster import alive, gate, until
+from tests.support.cluster import Cluster, alive, gate, until
 
 
 @pytest.fixture
@@ -14,11 +14,15 @@ def small_disk(tmp_path):
     disk.mkdir()
     if (
         os.geteuid() != 0
-        or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", disk]).returncode
+        or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=96m", "tmpfs", disk]).returncode
     ):
         pytest.skip("needs root, to mount a tmpfs")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def fill(disk, mib=100):
+    subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler", "bs=1M", f"count={mib}"], capture_output=True)
 
 
 def test_running_jobs_go_on_and_new_ones_wait(small_disk, start, tmp_path):
@@ -30,9 +34,7 @@ def test_running_jobs_go_on_and_new_ones_wait(small_disk, start, tmp_path):
     pid = int(cluster.printed(doomed, "\n"))
     cluster.running(doomed)
 
-    subprocess.run(
-        ["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=1M", "count=64"], capture_output=True
-    )
+    fill(small_disk)
     cluster.node_when("a", lambda node: node.state == "unavailable")
     waiting = cluster.submit(["true"])
     assert "has under 32MiB free" in cluster.waiting(waiting).reason
@@ -52,3 +54,37 @@ def test_running_jobs_go_on_and_new_ones_wait(small_disk, start, tmp_path):
     assert output.startswith("before\n1\n")
     assert "bytes were dropped here" in output
     assert output.endswith("after\n")
+
+
+def test_a_ledger_on_a_full_disk_refuses_jobs_and_loses_none(small_disk, tmp_path):
+    cluster = Cluster(tmp_path, "--cpus=4")
+    cluster.dir.mkdir()
+    (cluster.dir / "nats").symlink_to(small_disk)
+    try:
+        survivor = cluster.start().submit(f"{gate(tmp_path / 'go')}; touch {tmp_path}/ended; echo survived")
+        doomed = cluster.running(cluster.submit(["sleep", "600"])).id
+        cluster.running(survivor)
+
+        fill(small_disk, 64)
+        refusal = cluster.http("POST", "/v1/jobs", {"command": "true"})
+        assert (refusal.status, "the ledger's disk has under 64MiB free" in refusal.json["detail"]) == (
+            507,
+            True,
+        )
+        assert cluster.wait(cluster.client.cancel(doomed).id).state == "cancelled"
+
+        # Another program takes the rest. Quotas are written until the last block is used up.
+        fill(small_disk)
+        caps = (cluster.http("POST", "/v1/quotas", {"user": f"u{n}", "gpus": n}) for n in range(1000))
+        kept, refusal = next((n, answer) for n, answer in enumerate(caps) if answer.status != 200)
+        assert (refusal.status, "the ledger's disk" in refusal.json["detail"]) == (507, True), refusal
+        (tmp_path / "go").touch()
+        until((tmp_path / "ended").exists)
+
+        (small_disk / "filler").unlink()
+        assert cluster.wait(survivor).last_lines == ["survived"]
+        cluster.stop()
+        assert cluster.start().run(["true"]).id == doomed + 1
+        assert {f"u{n}" for n in range(kept)} <= {quota.user for quota in cluster.client.quotas()}
+    finally:
+        cluster.close()

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import starmap
 
 import structlog
@@ -42,6 +42,8 @@ _RESPONSIVE_S = 3 * HEARTBEAT_S
 _FIRST_ADVICE_S = 3.0
 _NEW_RANKING_S = 0.5
 _MOST_EVACUATIONS = 500
+# No sound agent reports so much in one piece. What cannot be stored must not hold up other nodes' news.
+_EVENT_BYTES = limits.MESSAGE_BYTES // 4
 # After this long, a pass leaves to the next ones what can wait.
 _PASS_S = 0.02
 # One that takes longer than this is followed by a rest, so that reports are still answered.
@@ -142,19 +144,21 @@ class Placement:
         news: list[Decision] = [NodeFellSilent(name) for name in self._newly_silent()]
         news += self._evacuations()
         size, lines = 0, list[tuple[str, str]]()
-        while self._unread and size < limits.MESSAGE_BYTES // 4:
+        while self._unread and size < _EVENT_BYTES:
             name = self._unread.pop()
             if report := self._reports.get(name, _RESPONSIVE_S):
                 self._unanswered.add(name)
-                found = observe(self._state, report, time.time(), self._config.placement.idle_after)
-                lines += self._last_lines_in(report, found)
-                news += found
-                size += len(encode(found)) if found else 0
+                for event in observe(self._state, report, time.time(), self._config.placement.idle_after):
+                    if (more := len(encode(event))) > _EVENT_BYTES:
+                        log.warning("news too large for the ledger", node=name, kind=type(event).__name__)
+                        continue
+                    lines += self._last_lines_with(event, report)
+                    news.append(event)
+                    size += more
         for outcome in await asyncio.gather(*starmap(self._last_lines.put, lines), return_exceptions=True):
             if outcome:
                 raise outcome
-        if news:
-            await self._commit(news)
+        await self._commit(news)
 
     def _evacuations(self) -> list[Evacuated]:
         """Not until every node that lives has had the time to be heard."""
@@ -177,12 +181,11 @@ class Placement:
             and max(self._reports.heard_at(name), self._listening_since) < heard_by
         ]
 
-    def _last_lines_in(self, report: Report, news: list[Decision]) -> Iterator[tuple[str, str]]:
-        for event in news:
-            if isinstance(event, Exited):
-                key = self._state.jobs[event.job].attempts[-1].members[event.member].key
-                if lines := report.members[key].last_lines:
-                    yield key, lines
+    def _last_lines_with(self, event: Decision, report: Report) -> Iterator[tuple[str, str]]:
+        if isinstance(event, Exited):
+            key = self._state.jobs[event.job].attempts[-1].members[event.member].key
+            if lines := report.members[key].last_lines:
+                yield key, lines
 
     def _has_advice(self) -> bool:
         now = time.monotonic()
@@ -219,16 +222,16 @@ class Placement:
         )
         if self._rounds.puts_off:
             self._replan()
-        for batch in batches(plan.decisions, limits.MESSAGE_BYTES // 2):
-            await self._commit(list(batch))
+        await self._commit(plan.decisions)
         await self._bus.publish(subjects.WAITS, plan.waits)
 
-    async def _commit(self, decisions: list[Decision]) -> None:
-        await self._leadership.commit(decisions)
-        for decision in decisions:
-            node = getattr(decision, "node", None)
-            about = {"node": getattr(node, "name", node)} if node else {"job": getattr(decision, "job", None)}
-            log.info(type(decision).__name__, **about)
+    async def _commit(self, decisions: Iterable[Decision]) -> None:
+        for batch in batches(decisions, limits.MESSAGE_BYTES // 2):
+            await self._leadership.commit(batch)
+            for decision in batch:
+                node, job = getattr(decision, "node", None), getattr(decision, "job", None)
+                about = {"node": getattr(node, "name", node)} if node else {"job": job}
+                log.info(type(decision).__name__, **about)
 
     async def _send_orders(self) -> None:
         """To every node whose orders changed, and in answer to every report."""

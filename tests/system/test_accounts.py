@@ -1,0 +1,68 @@
+"""A shared node, whose agent is root. Its users are two accounts that every Linux has."""
+
+import os
+import pwd
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from hostler.client import Client
+from tests.support.cluster import FOREVER, Cluster
+
+
+@pytest.fixture(scope="module")
+def shared():
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+    with tempfile.TemporaryDirectory() as root:
+        os.chmod(root, 0o755)
+        cluster = Cluster(Path(root), "--cpus=8", "--set=agent.run_as=user")
+        try:
+            yield cluster.start()
+        finally:
+            cluster.close()
+
+
+def as_user(cluster, name):
+    return Client(cluster.url, cluster.client.create_token(name).token)
+
+
+def lines(client, command, **fields):
+    return client.wait(client.submit(command, **fields).id, timeout_s=60).last_lines
+
+
+def test_a_job_runs_as_its_user_and_can_keep_checkpoints(shared):
+    account = pwd.getpwnam("nobody")
+    said = lines(as_user(shared, "nobody"), "id -u; id -G; echo $USER; touch saved && stat -c %U saved")
+    assert said == [str(account.pw_uid), str(account.pw_gid), "nobody", "nobody"]
+
+
+def test_it_can_read_nothing_of_the_cluster_and_nothing_of_another_user(shared):
+    other = as_user(shared, "daemon").submit(
+        f"echo x > saved; echo $$; exec {' '.join(FOREVER)}", env={"KEY": "k"}
+    )
+    pid = int(shared.printed(other.id, "\n"))
+    files = [
+        path
+        for path in shared.dir.rglob("*")
+        if path.is_file() and path.name not in ("cpus", ".hostler-storage")
+    ]
+    assert {"token", "service-password", "saved", "brief.json", "log.0"} <= {path.name for path in files}
+    script = (
+        f'for f in "$@"; do test -r "$f" -o -w "$f" && echo "$f"; done; kill {pid} 2>/dev/null || echo kept'
+    )
+    paths = map(str, [*files, f"/proc/{pid}/environ", f"/proc/{shared.pid('agent')}/environ"])
+    assert lines(as_user(shared, "nobody"), ["sh", "-c", script, "sh", *paths]) == ["kept"]
+
+
+def test_a_workdir_is_entered_with_the_users_own_rights(shared):
+    client = as_user(shared, "nobody")
+    job = shared.wait(client.submit(["ls"], workdir=str(shared.dir / "secrets")).id)
+    assert job.reason.endswith("on the node: Permission denied")
+
+
+@pytest.mark.parametrize(("user", "says"), [("root", "it would run as root"), ("nosuch", "no Unix account")])
+def test_no_job_runs_as_root_or_as_nobody_in_particular(shared, user, says):
+    job = shared.wait(as_user(shared, user).submit(["true"]).id)
+    assert (job.state, says in job.reason) == ("failed", True)

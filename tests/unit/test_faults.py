@@ -1,0 +1,90 @@
+"""The fault simulation's quick form, and that it and the chaos run notice what they are there to notice."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from hostler.agent.lateness import Lateness
+from hostler.ledger import apply, nodes, pages
+from hostler.ledger.books import Books
+from hostler.loadgen.chaos.verdict import broken_promises
+from hostler.placement import fit
+from tests.faults import parts
+from tests.faults.cluster import Cluster
+
+
+def test_no_seed_breaks_a_promise():
+    happened = Counter()
+    for seed in range(60):
+        try:
+            happened += Cluster(seed).run()
+        except Exception as error:
+            error.add_note(f"again with: make test-faults SEEDS='{seed} {seed + 1}'")
+            raise
+    faults = {"kill", "pause", "cut", "power", "lost", "late", "repeated"}
+    assert happened.keys() >= faults | {"takeovers", "fenced writes", "trimmed", "starts"}
+
+
+def test_a_seed_always_runs_the_same():
+    assert Cluster(7).run() == Cluster(7).run()
+
+
+def forgetful(state, dump=pages.dump_state):
+    keys, state.keys = state.keys, {}
+    dumped = list(dump(state))
+    state.keys = keys
+    return dumped
+
+
+def blind(need, room):
+    return [list(room.gpus)]
+
+
+@pytest.mark.parametrize(
+    ("breaks", "says"),
+    [
+        ([(Lateness, "is_late", lambda *_: False)], "was stopped, and nobody asked"),
+        ([(apply, "earlier_use", lambda *_: None)], "one submission made two jobs"),
+        ([(pages, "dump_state", forgetful)], "has a state of its own|made two jobs|is lost"),
+        ([(Books, "fits", lambda *_: True), (fit, "_free_by_model", blind)], "is booked twice"),
+        (
+            [(nodes, "fall_silent", lambda state, name: nodes._give_up(state, state.nodes[name], "x"))],
+            "survive",
+        ),
+        (
+            [(parts, "observe", lambda s, r, n, see=parts.observe: see(s, r, n)[: len(s.nodes) < 3])],
+            "never ends",
+        ),
+    ],
+    ids=["late orders", "no keys", "bad snapshot", "no books", "silence is death", "deaf"],
+)
+def test_it_notices_a_guard_that_is_taken_away(monkeypatch, breaks, says):
+    for each in breaks:
+        monkeypatch.setattr(*each)
+    with pytest.raises(AssertionError, match=says):
+        [Cluster(seed).run() for seed in range(60)]
+
+
+def job(number=1, attempts=1, **fields):
+    plain = {"name": "a", "state": "succeeded", "reason": "why", "preempt": "requeue", "preemptions": 0}
+    return SimpleNamespace(id=number, attempts=[None] * attempts, **plain | fields)
+
+
+@pytest.mark.parametrize(
+    ("jobs", "marks", "broken"),
+    [
+        ([job()], "1 1 began,1 1 ended", []),
+        ([job(attempts=2, preemptions=1)], "1 1 began,1 1 stopped,1 2 began,1 2 ended", []),
+        ([], "", ["job 1 was acknowledged, and is lost"]),
+        ([job(), job(2)], "1 1 began,1 1 ended,2 1 began,2 1 ended", ["the submission a made 2 jobs"]),
+        ([job()], "", ["job 1 succeeded without running to its end"]),
+        ([job()], "1 1 began,1 1 began,1 1 ended", ["attempt 1 of job 1 started 2 times"]),
+        ([job()], "1 1 began,1 1 shared G,1 1 ended", ["attempt 1 of job 1 shared G with another process"]),
+        ([job()], "1 1 began,1 1 ended,2 1 began", ["job 2 ran, and the cluster does not know it"]),
+        ([job(state="failed")], "1 1 began", ["job 1 is failed: why", "attempt 1 of job 1 did not survive"]),
+        ([job(attempts=2)], "1 2 began,1 2 ended", ["job 1 had 2 attempts, more than it was preempted for"]),
+    ],
+)
+def test_the_verdict_of_a_chaos_run(jobs, marks, broken):
+    assert list(broken_promises({"a": 1}, jobs, filter(None, marks.split(",")))) == broken
