@@ -17,6 +17,7 @@ x-part: &part
     nats: {condition: service_started}
   volumes:
     - service-secret:/secrets/service:ro
+    - ledger:/ledger:ro  # only to see how full its disk is
   # Each part touches this file every 2 s while it is connected to NATS and doing its job.
   healthcheck:
     test: test $$(( $$(date +%s) - $$(stat -c %Y /dev/shm/hostler-health) )) -lt 10
@@ -67,14 +68,12 @@ services:
       - ${HOSTLER_HOST:-127.0.0.1}:${HOSTLER_PORT:-8470}:8470
     volumes:
       - service-secret:/secrets/service:ro
+      - ledger:/ledger:ro
       - gateway-secret:/secrets/gateway:ro
 
   admission:
     <<: *part
     command: hostler service admission --config /etc/hostler.toml
-    volumes:
-      - service-secret:/secrets/service:ro
-      - ledger:/ledger:ro  # only to see how full its disk is
 
   ranker:
     <<: *part

@@ -35,7 +35,7 @@ def test_a_node_that_is_cut_off_runs_on_and_comes_back_with_no_hidden_run(start,
         link.is_cut = True
         cluster.job_when(moves, lambda job: job.reason == "running on a")
         assert cluster.client.job(stays).reason.startswith("last seen on b, but its agent has been silent")
-        queued = cluster.submit(script(tmp_path / "queued", "true"), gpus=2)
+        queued = cluster.submit(script(tmp_path / "queued", "true"), gpus=2, constraints="node=b")
         assert "b is unavailable" in cluster.waiting(queued).reason
         runs = until(lambda: len(words := (tmp_path / "moves").read_text().split()) == 4 and words)
         assert (runs[::2], [alive(int(pid)) for pid in runs[1::2]]) == (["b", "a"], [True, True])

@@ -1,4 +1,4 @@
-"""What test_compose.py runs on deploy/compose.ha.yaml. With -s it prints how long each loss held things up."""
+"""What test_compose.py runs on deploy/compose.ha.yaml. It prints how long each loss held things up."""
 
 import time
 from collections import Counter

@@ -1,4 +1,4 @@
-"""A shared node, whose agent is root. Its users are two accounts that every Linux has."""
+"""A shared node, whose agent is root. Its users are accounts that every Linux has."""
 
 import os
 import pwd
@@ -17,7 +17,7 @@ def shared():
         pytest.skip("needs root")
     with tempfile.TemporaryDirectory() as root:
         os.chmod(root, 0o755)
-        cluster = Cluster(Path(root), "--cpus=8", "--set=agent.run_as=user")
+        cluster = Cluster(Path(root), "--cpus=8", "--emulate-gpus=1", "--set=agent.run_as=user")
         try:
             yield cluster.start()
         finally:
@@ -40,7 +40,7 @@ def test_a_job_runs_as_its_user_and_can_keep_checkpoints(shared):
 
 def test_it_can_read_nothing_of_the_cluster_and_nothing_of_another_user(shared):
     other = as_user(shared, "daemon").submit(
-        f"echo x > saved; echo $$; exec {' '.join(FOREVER)}", env={"KEY": "k"}
+        f"echo x > saved; echo $$; exec {' '.join(FOREVER)}", env={"KEY": "k"}, gpu_memory="1GiB"
     )
     pid = int(shared.printed(other.id, "\n"))
     files = [
@@ -53,7 +53,7 @@ def test_it_can_read_nothing_of_the_cluster_and_nothing_of_another_user(shared):
         f'for f in "$@"; do test -r "$f" -o -w "$f" && echo "$f"; done; kill {pid} 2>/dev/null || echo kept'
     )
     paths = map(str, [*files, f"/proc/{pid}/environ", f"/proc/{shared.pid('agent')}/environ"])
-    assert lines(as_user(shared, "nobody"), ["sh", "-c", script, "sh", *paths]) == ["kept"]
+    assert lines(as_user(shared, "bin"), ["sh", "-c", script, "sh", *paths]) == ["kept"]
 
 
 def test_a_workdir_is_entered_with_the_users_own_rights(shared):

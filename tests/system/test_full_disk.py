@@ -5,6 +5,10 @@ import subprocess
 
 import pytest
 
+from hostler.bus.connection import BusError
+from hostler.bus.stream import LedgerStream
+from hostler.proto import subjects
+from hostler.proto.events import Record
 from tests.support.cluster import Cluster, alive, gate, until
 
 
@@ -56,35 +60,50 @@ def test_running_jobs_go_on_and_new_ones_wait(small_disk, start, tmp_path):
     assert output.endswith("after\n")
 
 
-def test_a_ledger_on_a_full_disk_refuses_jobs_and_loses_none(small_disk, tmp_path):
+@pytest.fixture
+def cramped(small_disk, tmp_path):
     cluster = Cluster(tmp_path, "--cpus=4")
     cluster.dir.mkdir()
     (cluster.dir / "nats").symlink_to(small_disk)
     try:
-        survivor = cluster.start().submit(f"{gate(tmp_path / 'go')}; touch {tmp_path}/ended; echo survived")
-        doomed = cluster.running(cluster.submit(["sleep", "600"])).id
-        cluster.running(survivor)
-
-        fill(small_disk, 64)
-        refusal = cluster.http("POST", "/v1/jobs", {"command": "true"})
-        assert (refusal.status, "the ledger's disk has under 64MiB free" in refusal.json["detail"]) == (
-            507,
-            True,
-        )
-        assert cluster.wait(cluster.client.cancel(doomed).id).state == "cancelled"
-
-        # Another program takes the rest. Quotas are written until the last block is used up.
-        fill(small_disk)
-        caps = (cluster.http("POST", "/v1/quotas", {"user": f"u{n}", "gpus": n}) for n in range(1000))
-        kept, refusal = next((n, answer) for n, answer in enumerate(caps) if answer.status != 200)
-        assert (refusal.status, "the ledger's disk" in refusal.json["detail"]) == (507, True), refusal
-        (tmp_path / "go").touch()
-        until((tmp_path / "ended").exists)
-
-        (small_disk / "filler").unlink()
-        assert cluster.wait(survivor).last_lines == ["survived"]
-        cluster.stop()
-        assert cluster.start().run(["true"]).id == doomed + 1
-        assert {f"u{n}" for n in range(kept)} <= {quota.user for quota in cluster.client.quotas()}
+        yield cluster.start()
     finally:
         cluster.close()
+
+
+def test_a_ledger_on_a_full_disk_refuses_requests_and_catches_up_by_itself(cramped, small_disk, tmp_path):
+    cluster = cramped
+    survivor = cluster.submit(f"{gate(tmp_path / 'go')}; echo survived; touch {tmp_path}/ended")
+    doomed = cluster.running(cluster.submit(["sleep", "600"])).id
+    cluster.running(survivor)
+
+    fill(small_disk, 64)
+    refusal = cluster.http("POST", "/v1/jobs", {"command": "true"})
+    assert (refusal.status, "the ledger's disk has under 64MiB free" in refusal.json["detail"]) == (507, True)
+    assert cluster.wait(cluster.client.cancel(doomed).id).state == "cancelled"
+
+    fill(small_disk)
+    refusal = cluster.http("POST", f"/v1/jobs/{survivor}/cancel")
+    assert (refusal.status, "the ledger's disk has under 8MiB free" in refusal.json["detail"]) == (507, True)
+    assert "the ledger's disk" in cluster.client.not_ready()
+    (tmp_path / "go").touch()
+    until(lambda: "the ledger's disk" in cluster.log_of("placement"))
+
+    (small_disk / "filler").unlink()
+    assert cluster.wait(survivor).last_lines == ["survived"]
+    assert cluster.run(["true"]).id == doomed + 1
+    assert "restarting" not in cluster.said
+
+
+async def test_a_server_that_did_meet_the_full_disk_has_lost_nothing_when_restarted(cramped, small_disk):
+    earlier = cramped.run(["echo", "kept"])
+    fill(small_disk)
+    async with cramped.bus() as bus:
+        bus.require_room = lambda: None  # as if the disk had filled between the look and the write
+        with pytest.raises(BusError):
+            await LedgerStream(bus).append(subjects.LEDGER_REQUESTS, Record(id="x" * 20_000, at=0, events=()))
+    (small_disk / "filler").unlink()
+    cramped.kill("nats")
+    assert cramped.run(["true"]).id == earlier.id + 1
+    cramped.stop()
+    assert cramped.start().client.job(earlier.id).last_lines == ["kept"]

@@ -301,7 +301,7 @@ class Members:
     def _settle(self, member: _Member, launcher: Launcher) -> None:
         del self._members[member.directory.key]
         with contextlib.suppress(OSError):
-            member.directory.settled.touch()
+            member.directory.settled.touch(0o600)
         in_use = {path for other in self._running() if other.brief for path in other.brief.directories}
         # On shared storage, the next attempt may already be using it from another node.
         for path in (

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import secrets
+import shutil
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -18,6 +19,7 @@ from hostler.proto import limits, subjects
 from hostler.proto.codec import DecodeError, decode, encode
 from hostler.proto.config import BusConfig, read_secret
 from hostler.proto.problems import UserError
+from hostler.proto.units import format_size
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -27,6 +29,7 @@ AGENT_USER = "agent"
 
 _PENDING_BYTES = 32 * 1024 * 1024
 _ANSWERS_AT_ONCE = 1024
+_LEAST_DISK_MIB = 8
 
 
 class BusError(Exception):
@@ -35,6 +38,10 @@ class BusError(Exception):
 
 class NobodyThereError(BusError):
     """Nothing listens on the subject, so what was sent did not arrive."""
+
+
+class DiskFullError(BusError):
+    """So nothing was sent."""
 
 
 @contextlib.contextmanager
@@ -52,6 +59,7 @@ def as_bus_errors(doing: str) -> Iterator[None]:
 class Bus:
     def __init__(self, config: BusConfig) -> None:
         self._url = config.url
+        self._ledger_dir = config.ledger_dir
         self.replicas = config.replicas
         self.client = Client()
         self.connected_at = time.monotonic()
@@ -122,6 +130,14 @@ class Bus:
         """nats-py would buffer the message, and send it when it is long out of date."""
         if not self.connected:
             raise BusError("the connection to NATS is down")
+
+    def require_room(self, least_mib: int = _LEAST_DISK_MIB) -> None:
+        """Before anything is stored. A server that has met a full disk may hang until it is restarted."""
+        if self._ledger_dir:
+            with as_bus_errors("bus.ledger_dir"):
+                free_mib = shutil.disk_usage(self._ledger_dir).free >> 20
+            if free_mib < least_mib:
+                raise DiskFullError(f"the ledger's disk has under {format_size(least_mib)} free")
 
     async def publish(self, subject: str, message: object) -> None:
         """Sends what is repeated anyway, so nothing is done about a failure."""

@@ -36,6 +36,7 @@ class Store(Generic[T]):
 
     async def put(self, key: str, value: T) -> None:
         self._bus.require_connection()
+        self._bus.require_room()
         with as_bus_errors(f"storing {self.name}"):
             await self._js.publish(subjects.store(self.name, key), checked_size(encode(value)))
 

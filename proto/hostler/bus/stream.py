@@ -64,6 +64,7 @@ class LedgerStream:
         if after is not None:
             headers[api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value] = str(after)
         self.bus.require_connection()
+        self.bus.require_room()
         with as_bus_errors("writing to the ledger"):
             try:
                 ack = await self._js.publish(subject, checked_size(encode(record)), headers=headers)

@@ -37,6 +37,7 @@ class BusConfig(Struct, frozen=True):
     password_file: str = ""
     ca_file: str = ""
     replicas: Annotated[int, Meta(ge=1, le=5)] = 1
+    ledger_dir: str = ""
 
 
 class NatsConfig(Struct, frozen=True):
@@ -66,7 +67,6 @@ class AdmissionConfig(Struct, frozen=True):
     default_grace: Seconds = Seconds(30)
     max_pending: Annotated[int, Meta(ge=1)] = 200_000
     max_per_user: Annotated[int, Meta(ge=1)] = 50_000
-    ledger_dir: str = ""
 
 
 class HistoryConfig(Struct, frozen=True):

@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import json
-import shutil
 import time
 
 import structlog
@@ -14,7 +13,7 @@ from hostler.admission.timers import Timers
 from hostler.admission.upkeep import Upkeep
 from hostler.admission.writer import Writer
 from hostler.bus import store
-from hostler.bus.connection import BusError
+from hostler.bus.connection import BusError, DiskFullError
 from hostler.ledger.apply import Accepted, Outcome, earlier_use
 from hostler.ledger.follower import Follower
 from hostler.ledger.volumes import Shelf
@@ -24,7 +23,6 @@ from hostler.proto.documents import read_json
 from hostler.proto.events import Request, Submitted
 from hostler.proto.messages import Admitted, Change, NotAdmitted, Submit
 from hostler.proto.problems import Refusal, RefusedError
-from hostler.proto.units import format_size
 from hostler.runtime.process import Process
 
 log = structlog.get_logger()
@@ -79,6 +77,8 @@ class Desk:
             outcome = await (self._submit(request) if isinstance(request, Submit) else self._change(request))
         except RefusedError as error:
             outcome = error.refusal
+        except DiskFullError as error:
+            outcome = Refusal(f"{error}, so nothing was done", status=507)
         except BusError as error:
             outcome = Refusal(f"the ledger did not confirm the request ({error})", status=503)
         if isinstance(outcome, Accepted):
@@ -97,7 +97,7 @@ class Desk:
         # A repeat gets its first answer, even if the job would be refused by now.
         if earlier := earlier_use(state, user, request.key, digest):
             return earlier
-        self._check_disk()
+        self.follower.stream.bus.require_room(_LEAST_DISK_MIB)
         found = [await self._shelf.find(each) for each in order.ids_in(document) if state.is_archived(each)]
         archived = {entry.id: entry for entry in found if entry}
         admission = policy.admit(state, self.config, request.caller, document, archived)
@@ -127,9 +127,3 @@ class Desk:
             case action:
                 event = admins.set_node(state, user, request.name, action, document)
         return await self.writer.write(event) if event else Accepted(request.id)
-
-    def _check_disk(self) -> None:
-        directory = self.config.admission.ledger_dir
-        if directory and shutil.disk_usage(directory).free >> 20 < _LEAST_DISK_MIB:
-            detail = f"the ledger's disk has under {format_size(_LEAST_DISK_MIB)} free, so no job is taken"
-            raise RefusedError(detail, None, 507)

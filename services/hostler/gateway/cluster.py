@@ -135,6 +135,10 @@ class Cluster:
         """What keeps a job from running, if anything. Jobs run without the ranker and the broker."""
         if not self.bus.connected:
             return "the connection to NATS is down"
+        try:
+            self.bus.require_room()
+        except BusError as error:
+            return str(error)
         needed = ("admission", "placement")
         answers = await asyncio.gather(*(self.bus.ping(name) for name in needed), return_exceptions=True)
         for name, answer in zip(needed, answers, strict=True):

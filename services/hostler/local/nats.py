@@ -40,7 +40,8 @@ class Server(NamedTuple):
 
     def configuration(self, host: str, port: int, store: Path, tls: TlsConfig) -> str:
         """For a file that has users.conf beside it."""
-        jetstream = {"store_dir": str(store)}
+        # By default the server takes a part of what is free as it starts, which may be nothing.
+        jetstream: dict[str, object] = {"store_dir": str(store), "max_file_store": 2**50}
         if self.version >= _SYNCS:  # an older server refuses to start with this setting
             jetstream["sync_interval"] = "always"
         settings = {"host": host, "port": port, "jetstream": jetstream}

@@ -69,7 +69,7 @@ def prepare(directory: ClusterDir, config: Config, server: nats.Server) -> Confi
             "bus.password_file": directory.service_password,
             "gateway.port": gateway_port,
             "gateway.token_file": directory.token,
-            "admission.ledger_dir": directory.nats,
+            "bus.ledger_dir": directory.nats,
             "agent.address": config.agent.address or _reachable_at(nats_host),
             "agent.dir": home,
         },

@@ -7,6 +7,7 @@ UUID.lock        held by whoever is bringing memory onto the card
 
 import contextlib
 import fcntl
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -67,7 +68,8 @@ class Board:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Or two could each find the same memory free."""
-        with self._lock.open("a") as file:
+        # Whoever can read a file can lock it.
+        with open(os.open(self._lock, os.O_RDONLY | os.O_CREAT, 0o600)) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
