@@ -34,7 +34,7 @@ from hostler.runtime.process import keep_quiet
 NODES, JOBS_A_NODE, USERS = 1000, 100, 50
 SIZES = {1: 70, 2: 10, 4: 10, 8: 10}
 MEDIAN_RUN_S, RUN_SPREAD = 1800, 1.5
-WATCH_S = int(__import__("os").environ.get("W", 120))
+WATCH_S = 120
 SERVICES = ("gateway", "admission", "ranker", "placement", "broker")
 
 

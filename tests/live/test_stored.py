@@ -5,6 +5,8 @@ less the sentences. Job 7 ended while the cluster was down, and job 9 was waitin
 
 format-1-preemption.msgpack is the records of a ledger with gangs, holds and each way of making way.
 format-2.msgpack is the records of a ledger with every kind of group and event, and format-2.json its outcome.
+format-3.msgpack is the records of a ledger with tokens, an archive and a node that was lost. format-3.tar.gz
+is that ledger with snapshots and trimmed, format-3-backup.zip its backup, and format-3.json its jobs.
 curve-1.msgpack is one value of the stream HOSTLER_CURVES.
 tenants-1.json is an oversubscribing booking, a seat, a posted plan and a value of HOSTLER_PEAKS.
 """
@@ -14,6 +16,7 @@ import subprocess
 
 import msgpack
 import msgspec
+import pytest
 
 from hostler.agent.tenants.board import Posted
 from hostler.agent.tenants.rules import Seat
@@ -25,6 +28,7 @@ from hostler.proto.codec import decode, decode_record
 from hostler.proto.cpus import Learned
 from hostler.proto.job import Member
 from hostler.proto.tenants import Peaks
+from hostler.proto.tokens import digest_of
 from tests.support.cluster import REPO, Cluster
 
 STORED = REPO / "tests/stored"
@@ -114,3 +118,46 @@ def test_format_1_with_preemption():
         ("succeeded", 0, 400.0, "submitted held preempts held preempts started succeeded"),
         ("pending", 0, 0.0, "submitted"),
     ]
+
+
+def test_the_records_of_format_3():
+    state = replayed("format-3.msgpack")
+    assert {job: entry.state for job, entry in state.entries.items() if not entry.state.finished} == {
+        15: "running",
+        16: "running",
+        17: "suspended",
+        18: "running",
+        19: "pending",
+    }
+    assert (min(volume.first for volume in state.volumes), state.removed) == (3, {"gone": "admin"})
+    assert list(state.nodes["old"].fenced.values()) == ["drained by admin: a bad fan"]
+    assert [token.user for token in state.tokens.values()] == ["ada", "cy"]
+    assert digest_of("abc") == "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
+
+
+@pytest.mark.parametrize("source", ["format-3.tar.gz", "format-3-backup.zip"])
+def test_format_3(tmp_path, source):
+    cluster = Cluster(tmp_path, "--set=history.retention=3650d")
+    cluster.dir.mkdir()
+    if source.endswith(".zip"):
+        cluster.cli("restore", STORED / source, "--dir", cluster.dir, check=True)
+    else:
+        subprocess.run(["tar", "-xzf", STORED / source, "-C", cluster.dir], check=True)
+    stored = json.loads((STORED / "format-3.json").read_text())
+    try:
+        client = cluster.start().client
+        for job in stored["jobs"][:-1]:
+            kinds = [kind for kind, _ in cluster.story(job["id"])][: len(job["story"].split())]
+            assert (
+                cut_to(cluster.http("GET", f"/v1/jobs/{job['id']}").json | {"story": " ".join(kinds)}, job)
+                == job
+            )
+        assert cluster.wait(19).last_lines == ["still here"]
+        assert cut_to(cluster.http("GET", "/v1/tokens").json["tokens"], stored["tokens"]) == stored["tokens"]
+        assert [[quota.team, quota.user, quota.gpus] for quota in client.quotas()] == stored["quotas"]
+        assert [node.name for node in client.nodes()] == ["a", "old"]
+        assert (
+            cluster.http("POST", "/v1/jobs", {"command": "other"}, {"Idempotency-Key": "kept"}).status == 409
+        )
+    finally:
+        cluster.close()

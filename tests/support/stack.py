@@ -32,9 +32,15 @@ class Stack:
             self.compose("--profile", "loadgen", "down", "--volumes")
             subprocess.run(["docker", "image", "rm", f"{self.env['COMPOSE_PROJECT_NAME']}:local"])
 
-    def docker(self, *arguments):
+    def docker(self, *arguments, **options):
         return subprocess.run(
-            ["docker", *arguments], cwd=REPO, env=self.env, check=True, stdout=subprocess.PIPE, text=True
+            ["docker", *arguments],
+            cwd=REPO,
+            env=self.env,
+            check=True,
+            stdout=subprocess.PIPE,
+            text=True,
+            **options,
         ).stdout
 
     def compose(self, *arguments):

@@ -40,7 +40,7 @@ class Card:
     def create(cls, path: Path, memory_mib: int) -> "Card":
         path.mkdir(parents=True, exist_ok=True)
         write_atomically(path / "memory", b"%d\n" % memory_mib)
-        (path / "busy").touch()
+        (path / "busy").touch(0o600)
         return cls(path)
 
     @classmethod

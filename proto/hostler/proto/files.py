@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 from pathlib import Path
+from typing import BinaryIO
 
 
 def write_atomically(path: Path, data: bytes, *, durable: bool = False, public: bool = False) -> None:
@@ -51,3 +52,8 @@ def is_locked(path: Path) -> bool:
     except BlockingIOError:
         return True
     return False
+
+
+def open_lock(path: Path) -> BinaryIO:
+    """Whoever can read a file can lock it, so nobody else may."""
+    return open(os.open(path, os.O_RDONLY | os.O_CREAT, 0o600), "rb")

@@ -7,7 +7,6 @@ UUID.lock        held by whoever is bringing memory onto the card
 
 import contextlib
 import fcntl
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +16,7 @@ from msgspec import Struct
 
 from hostler.agent.directory import MemberDir
 from hostler.agent.tenants.rules import Seat
-from hostler.proto.files import write_atomically
+from hostler.proto.files import open_lock, write_atomically
 from hostler.proto.messages import EXPIRY_S
 from hostler.proto.tenants import CardPlan
 
@@ -68,8 +67,7 @@ class Board:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Or two could each find the same memory free."""
-        # Whoever can read a file can lock it.
-        with open(os.open(self._lock, os.O_RDONLY | os.O_CREAT, 0o600)) as file:
+        with open_lock(self._lock) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 

@@ -22,6 +22,7 @@ from hostler.agent.suspend.mover import NotNowError, RuinedError
 from hostler.agent.tenants import rules
 from hostler.agent.tenants.board import Board
 from hostler.agent.tenants.rules import Seat
+from hostler.proto.files import open_lock
 from hostler.proto.tenants import Place
 
 _LOOK_EVERY_S = 0.25
@@ -54,7 +55,7 @@ class Tenancy(Body):
         self._key = directory.key
         self._board = Board(directory.path.parent, launch.gpus[0])
         self._on_change = on_change
-        self._gate = None if self._calls.real else directory.gate.open("a")
+        self._gate = None if self._calls.real else open_lock(directory.gate)
         self._moving = threading.Lock()
         self._woken = threading.Event()
         self._written: Seat | None = None
