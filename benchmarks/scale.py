@@ -6,6 +6,7 @@ It runs at a tenth of the size too. docs/speed.md has the method.
 import asyncio
 import contextlib
 import gc
+import itertools
 import json
 import math
 import multiprocessing
@@ -35,6 +36,7 @@ NODES, JOBS_A_NODE, USERS = 1000, 100, 50
 SIZES = {1: 70, 2: 10, 4: 10, 8: 10}
 MEDIAN_RUN_S, RUN_SPREAD = 1800, 1.5
 WATCH_S = 120
+HISTORIES, BATCH = (25_000, 50_000, 100_000, 200_000), 1000
 SERVICES = ("gateway", "admission", "ranker", "placement", "broker")
 
 
@@ -116,9 +118,9 @@ def cpu_s(processes):
     return {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
 
 
-def measure(nodes, seed):
-    rng, found = random.Random(seed), {}
-    settings = [f"nats.server={synced_nats()}", "log.format=json", "log.level=debug"]
+@contextlib.contextmanager
+def emulated(nodes, *settings):
+    settings = [f"nats.server={synced_nats()}", "log.format=json", *settings]
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         client = stack.enter_context(trial.cluster(root, {"head": []}, settings, end_jobs=False))
@@ -126,11 +128,17 @@ def measure(nodes, seed):
         agents.start()
         stack.callback(agents.kill)
         until(lambda: time.sleep(1) or len(client.nodes()) > nodes)
+        yield root, client, psutil.Process(agents.pid)
+
+
+def measure(nodes, seed):
+    rng, found = random.Random(seed), {}
+    with emulated(nodes, "log.level=debug") as (root, client, agents):
         # Enough that the queue is still so long when the GPUs are full.
         jobs, began = (JOBS_A_NODE + 8) * nodes, time.monotonic()
         submit_all(root, (job(rng) for _ in range(jobs)), 64)
         found["submissions a second, while it fills"] = jobs / (time.monotonic() - began)
-        log, processes = Log(root), parts_of(root) | {"emulated agents": psutil.Process(agents.pid)}
+        log, processes = Log(root), parts_of(root) | {"emulated agents": agents}
         log.new("pass")
         before, passes = cpu_s(processes), []
         for _ in range(WATCH_S):
@@ -143,7 +151,7 @@ def measure(nodes, seed):
             found[f"{name}, RSS in MiB"] = processes[name].memory_info().rss / 2**20
         found["nodes that are ready"] = sum(node.state == "ready" for node in client.nodes()) - 1
         for title, names in (("placement", ["placement"]), ("all five at once", SERVICES)):
-            found[f"restart of {title}, in s"] = _restart_s(root, client, log, names)
+            found[f"restart of {title}, in s"] = _restart_s(root, client, names)
     return found
 
 
@@ -160,7 +168,7 @@ def _of_passes(passes):
     return found
 
 
-def _restart_s(root, client, log, names):
+def _restart_s(root, client, names):
     """From SIGKILL until a job that is submitted after it has run on the one real node."""
     began, processes = time.monotonic(), parts_of(root)
     for name in names:
@@ -171,7 +179,7 @@ def _restart_s(root, client, log, names):
 
 
 class Scale(Targets):
-    parts, reads_traces = ("tenth", "whole"), False
+    parts, reads_traces = ("tenth", "whole", "history"), False
 
     def tenth(self):
         """100 nodes of 8 GPUs, and 10,000 jobs that wait"""
@@ -182,6 +190,21 @@ class Scale(Targets):
         self._show(found := measure(NODES, self.seed))
         self.target("a pass, in ms at the 99th percentile", found["a pass, p99 in ms"], most=100, shown=".0f")
         self.target("a restart, in s", found["restart of all five at once, in s"], most=15, shown=".1f")
+
+    def history(self):
+        """As finished jobs add up, each of them kept in memory for 10 s at least instead of 10 min"""
+        row("finished jobs", ["restart, s", "RSS, MiB", "disk, MiB", "oldest, ms"])
+        with emulated(NODES // 50, "history.recent_time=10s", "log.level=warning") as (root, client, _):
+            for before, total in itertools.pairwise((0, *HISTORIES)):
+                for _ in range((total - before) // BATCH):
+                    client.wait(client.submit(work(0), array=f"1-{BATCH}", gpus=1).id)
+                time.sleep(20)
+                rss = max(parts_of(root)[name].memory_info().rss for name in SERVICES)
+                disk = sum(path.stat().st_size for path in root.glob("cluster/nats/**/*.blk"))
+                restart_s, began = _restart_s(root, client, SERVICES), time.monotonic()
+                assert client.job(2).state == "succeeded"
+                figures = (restart_s, rss / 2**20, disk / 2**20, 1000 * (time.monotonic() - began))
+                row(f"{total:,}", [f"{each:.1f}" for each in figures])
 
     def _show(self, found):
         for name, value in found.items():

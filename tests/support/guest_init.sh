@@ -3,7 +3,7 @@
 /bin/busybox --install -s /bin
 # Which module needs which differs between kernels, so go round more than once.
 for module in /modules/* /modules/* /modules/*; do insmod "$module" 2>/dev/null; done
-mkdir /host /changes /root
+mkdir -p /host /changes /root
 mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=262144 host /host
 mount -t tmpfs changes /changes
 mkdir /changes/upper /changes/work

@@ -4,10 +4,10 @@ import asyncio
 import re
 import secrets
 import zlib
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import structlog
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from hostler.bus import blobs
 from hostler.bus.stream import LedgerStream
@@ -42,7 +42,7 @@ class Label(NamedTuple):
 class Snapshot(Struct, frozen=True):
     """It is stored, so it only ever grows. `decisions_seq` is placement's newest record."""
 
-    pages: list[bytes]
+    pages: Annotated[list[bytes], Meta(min_length=1)]
     decisions_seq: int
 
 
