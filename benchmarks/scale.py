@@ -36,7 +36,7 @@ NODES, JOBS_A_NODE, USERS = 1000, 100, 50
 SIZES = {1: 70, 2: 10, 4: 10, 8: 10}
 MEDIAN_RUN_S, RUN_SPREAD = 1800, 1.5
 WATCH_S = 120
-HISTORIES, BATCH = (25_000, 50_000, 100_000, 200_000), 1000
+HISTORIES, BATCH = (25_000, 50_000, 100_000, 200_000), 5000
 SERVICES = ("gateway", "admission", "ranker", "placement", "broker")
 
 
@@ -155,6 +155,10 @@ def measure(nodes, seed):
     return found
 
 
+def _largest_mib(root):
+    return max(parts_of(root)[name].memory_info().rss for name in SERVICES) / 2**20
+
+
 def _of_passes(passes):
     found = {
         "jobs that wait, at the least": min(each["waiting"] for each in passes),
@@ -193,17 +197,23 @@ class Scale(Targets):
 
     def history(self):
         """As finished jobs add up, each of them kept in memory for 10 s at least instead of 10 min"""
-        row("finished jobs", ["restart, s", "RSS, MiB", "disk, MiB", "oldest, ms"])
         with emulated(NODES // 50, "history.recent_time=10s", "log.level=warning") as (root, client, _):
+            row("finished jobs", ["restart, s", "RSS, MiB", "after it", "disk, MiB", "oldest, ms"])
             for before, total in itertools.pairwise((0, *HISTORIES)):
                 for _ in range((total - before) // BATCH):
-                    client.wait(client.submit(work(0), array=f"1-{BATCH}", gpus=1).id)
+                    client.wait(client.submit(work(0), array=f"1-{BATCH}", constraints="node!=head").id)
                 time.sleep(20)
-                rss = max(parts_of(root)[name].memory_info().rss for name in SERVICES)
+                rss_mib = _largest_mib(root)
                 disk = sum(path.stat().st_size for path in root.glob("cluster/nats/**/*.blk"))
                 restart_s, began = _restart_s(root, client, SERVICES), time.monotonic()
                 assert client.job(2).state == "succeeded"
-                figures = (restart_s, rss / 2**20, disk / 2**20, 1000 * (time.monotonic() - began))
+                figures = (
+                    restart_s,
+                    rss_mib,
+                    _largest_mib(root),
+                    disk / 2**20,
+                    1000 * (time.monotonic() - began),
+                )
                 row(f"{total:,}", [f"{each:.1f}" for each in figures])
 
     def _show(self, found):
