@@ -1,10 +1,12 @@
 """What test_compose.py runs where `docker compose` works. It uses volumes of its own."""
 
 import json
+import re
+import subprocess
 
 import pytest
 
-from tests.support.cluster import request, until
+from tests.support.cluster import REPO, request, until
 from tests.support.stack import Stack
 
 pytestmark = pytest.mark.timeout(1200, func_only=False)
@@ -72,6 +74,17 @@ def test_the_loadgen_profile(stack):
     report = json.loads(stack.compose("--profile", "loadgen", "run", "--rm", "-T", "loadgen", *flags))
     assert report["succeeded"] == report["jobs"] > 20
     assert report["gpus"] == "8 emulated GPUs"
+
+
+def test_the_manual_s_backup_is_restored_into_new_volumes(stack, tmp_path):
+    block = re.search(r"```sh\n(dc=.*?)```", (REPO / "docs/history.md").read_text(), re.DOTALL)[1]
+    take, restore = block.replace("hostler.zip", str(tmp_path / "hostler.zip")).split("\n\n")
+    job = stack.client.wait(stack.client.submit("echo kept").id, timeout_s=60)
+    script = f"{take}\n$dc down --volumes\n{restore}"
+    subprocess.run(["sh", "-ec", script], cwd=REPO, env=stack.env, check=True)
+    stack.up()
+    assert stack.client.job(job.id).last_lines == ["kept"]
+    assert stack.client.wait(stack.client.submit("true").id, timeout_s=60).state == "succeeded"
 
 
 def test_the_nvidia_override_gives_the_gpus_to_one_agent(stack):
