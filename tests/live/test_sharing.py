@@ -1,6 +1,7 @@
 """Tenants that oversubscribe a card. What does not depend on the driver is tried on an emulated one."""
 
 import json
+import subprocess
 import sys
 
 import pytest
@@ -146,3 +147,12 @@ def test_a_request_that_is_far_too_large_is_pointed_out_also_after_a_restart(sta
     assert "used at most 1GiB; 1.5GiB would leave room" in advice
     assert advice in cluster.cli("show", large).stdout
     assert cluster.client.job(right).gpu_memory_advice is None
+
+
+def test_a_pipe_where_pytorchs_header_should_be_holds_nothing_up(cluster, tmp_path):
+    header = tmp_path / "lib/python3/site-packages/torch/include/c10/cuda/CUDAAllocatorConfig.h"
+    header.parent.mkdir(parents=True)
+    subprocess.run(["mkfifo", header], check=True)
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python").symlink_to("/bin/true")
+    assert cluster.run([str(tmp_path / "bin/python")], gpu_memory="1GiB").state == "succeeded"

@@ -9,6 +9,10 @@ from hostler.bus import blobs
 from hostler.bus.stream import LedgerStream
 from hostler.client import ApiError
 from hostler.local.backup import SKIPPED_IDS
+from hostler.proto import subjects
+from hostler.proto.events import Record, Submitted
+from hostler.proto.groups import ArraySpec
+from hostler.proto.job import JobSpec
 from tests.support.cluster import FOREVER, Cluster, alive, gate, until
 
 FORGETFUL = [f"--set=history.{each}" for each in ("recent_jobs=0", "recent_time=1s", "snapshot_events=10")]
@@ -116,3 +120,17 @@ def test_a_backup_brings_back_the_queue_the_history_and_the_secrets(start, tmp_p
         assert new.submit(["true"]) == queued + SKIPPED_IDS + 1
     finally:
         new.close()
+
+
+async def test_no_backup_is_made_of_a_ledger_that_cannot_be_read_to_its_end(start, tmp_path):
+    cluster = start()
+    cluster.run(["true"])
+    async with cluster.bus() as bus:
+        # An array with a step of 0 decodes, and `apply` then fails half-way.
+        spec = JobSpec(name="x", user="x", roles=(), grace_s=0, array=ArraySpec(((0, 1, 0),), None))
+        await LedgerStream(bus).append(
+            subjects.LEDGER_REQUESTS, Record(id="x", at=0, events=(Submitted(spec),))
+        )
+    cluster.stop()
+    assert cluster.cli("backup", tmp_path / "b.zip", "--dir", cluster.dir).returncode == 1
+    assert not (tmp_path / "b.zip").exists()

@@ -66,3 +66,37 @@ def test_a_workdir_is_entered_with_the_users_own_rights(shared):
 def test_no_job_runs_as_root_or_as_nobody_in_particular(shared, user, says):
     job = shared.wait(as_user(shared, user).submit(["true"]).id)
     assert (job.state, says in job.reason) == ("failed", True)
+
+
+def test_a_job_can_open_its_own_streams(shared):
+    assert lines(as_user(shared, "nobody"), "echo one > /dev/stdout; echo two > /dev/stderr") == [
+        "one",
+        "two",
+    ]
+
+
+def test_what_a_job_of_the_agents_account_saved_stays_hidden(shared):
+    with tempfile.TemporaryDirectory() as root:
+        os.chmod(root, 0o755)
+        cluster = Cluster(Path(root))
+        try:
+            (earlier,) = cluster.start().run("echo x > saved; chmod 755 .; pwd").last_lines
+            client = as_user(cluster, "nobody")
+            assert lines(client, f"cat {earlier}/saved")[0].endswith("Permission denied")
+            (later,) = cluster.run("echo x > saved; pwd").last_lines
+            assert lines(client, f"cat {later}/saved")[0].endswith("Permission denied")
+        finally:
+            cluster.close()
+
+
+def test_no_directory_is_given_away_where_a_user_could_have_put_a_link(shared):
+    client = as_user(shared, "nobody")
+    ledger = Path(lines(client, "pwd")[0]).parent
+    ledger.chmod(0o777)
+    try:
+        assert "only root may own and write" in shared.wait(client.submit("true").id).reason
+    finally:
+        ledger.chmod(0o755)
+    (taken := ledger / str(client.jobs(limit=1)[0].id + 1)).mkdir()
+    os.chown(taken, pwd.getpwnam("bin").pw_uid, 0)
+    assert "is another account's" in shared.wait(client.submit("true").id).reason

@@ -1,5 +1,6 @@
 """The agent's parts that need no cluster."""
 
+import math
 import os
 import resource
 import signal
@@ -84,3 +85,11 @@ def test_an_emulated_card_runs_out_and_frees_what_a_killed_process_held(tmp_path
     card.allocate(400)
     card.allocate(600)
     assert card.holders() == {os.getpid(): 1000}
+
+
+def test_what_a_job_left_in_its_own_directory_is_deleted_however_deep(tmp_path):
+    (own := tmp_path / "1.1.0-a/own").mkdir(parents=True)
+    (own.parent / "settled").touch()
+    subprocess.run(["mkdir", "-p", "d/" * 1500], cwd=own, check=True)
+    retention.prune(tmp_path, 100, math.inf, 0)
+    assert [path.name for path in own.parent.iterdir()] == ["settled"]

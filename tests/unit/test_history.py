@@ -118,3 +118,22 @@ def test_a_damaged_page_is_an_error_that_says_so(world, cut):
     run(world)
     with pytest.raises(DecodeError, match="damaged"):
         pages.load_entries(pages.dump_entries(list(world.state.entries.values()))[:cut])
+
+
+def test_a_job_leaves_that_once_waited_for_what_another_waits_for_now(world):
+    service = world.submit(replicas=1)
+    world.cancel(gone := world.submit(after=service))
+    world.settle()
+    world.cancel(service)
+    waiting = world.submit(after=service)
+    world.now += 10
+    assert (list(world.archive()), world.state.dependants) == ([gone], {service: [waiting]})
+
+
+def test_a_job_is_not_let_past_one_that_failed_and_left_while_it_was_admitted(world):
+    first = world.start()
+    spec = world.admit(after=first)
+    world.end(first, code=1)
+    world.now += 10
+    world.archive()
+    assert world.write(e.Submitted(spec, archived=()))[0].status == 503

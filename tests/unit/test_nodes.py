@@ -196,3 +196,25 @@ def test_late_orders_are_never_obeyed_and_a_restored_ledgers_are():
     assert all(lateness.is_late("ledger", 40, now) for now in (1000, 1001, 1002, 2000, 2002, 3000))
     assert [lateness.is_late("ledger", 3, now) for now in range(4000, 4008)] == [True] * 6 + [False] * 2
     assert not lateness.is_late("another", 1, 4008)
+
+
+def a_gang_of_which_one_member_has_ended(**how):
+    world = World(*(node(name, gpus=4, storage=name) for name in "abc"))
+    job = world.start(gpus=4, nodes=2, preempt="requeue")
+    world.exit(job, member=0, **how)
+    return world, job, world.nodes_of(job)
+
+
+def test_a_gang_does_not_wait_for_a_dead_node_that_it_had_already_left():
+    world, job, (left, _) = a_gang_of_which_one_member_has_ended(cause="preempted")
+    world.write(e.NodeFellSilent(left))
+    world.set_node(left, "dead")
+    world.exit(job, member=1, cause="preempted")
+    assert list(world.schedule()) == [job]
+
+
+def test_a_gang_that_had_failed_is_not_requeued_for_a_dead_node():
+    world, job, (_, other) = a_gang_of_which_one_member_has_ended(code=1)
+    world.write(e.NodeFellSilent(other))
+    world.set_node(other, "dead")
+    assert (world.state_of(job), world.ending(job)) == ("failed", "member 0 on a: exit code 1")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import stat
 from pathlib import Path
 
 from msgspec import Struct
@@ -34,6 +35,8 @@ class Account(Struct, frozen=True):
         """It must lie where only the agent can write, so that nobody can have put a link in its place."""
         with contextlib.suppress(FileExistsError):
             directory.mkdir(mode=0o700)
+        if directory.lstat().st_uid not in (0, self.uid):
+            raise NoAccountError(f"{directory} is another account's, from an earlier job of this id")
         os.chown(directory, self.uid, self.gid, follow_symlinks=False)
 
 
@@ -64,3 +67,25 @@ def let_through(*directories: Path) -> None:
     for directory in directories:
         if (mode := directory.stat().st_mode) & 0o011 != 0o011:
             directory.chmod(mode | 0o011)
+
+
+def require_ours(directory: Path) -> None:
+    """Whoever else could write in it, or in the one above, could put a link where a job's directory goes."""
+    own, above = directory.lstat(), directory.parent.stat()
+    open_to_others = own.st_mode & 0o022 or (above.st_mode & 0o022 and not above.st_mode & stat.S_ISVTX)
+    if own.st_uid or above.st_uid or open_to_others:
+        raise NoAccountError(f"agent.checkpoint_root: only root may own and write {directory} and its parent")
+
+
+def close_up(root: Path) -> None:
+    """Before anyone is let through to the agent's own checkpoint root, which its home has hidden so far."""
+    for directory in root.glob("*/*") if not root.parent.stat().st_mode & 0o001 else ():
+        with contextlib.suppress(OSError):
+            directory.chmod(0o700)
+
+
+def out_of_reach(home: Path, checkpoint_root: Path) -> str | None:
+    """A note for a root agent whose users could not get to their jobs' directories."""
+    above = [*home.parents, *(each for each in checkpoint_root.parents if each != home)]
+    closed = [each for each in above if not each.stat().st_mode & 0o001]
+    return f"users' jobs will fail, as they cannot pass {closed[0]}; use another --dir" if closed else None

@@ -89,6 +89,7 @@ class MemberDir:
         self.settled = path / "settled"
         self.gate = path / "gate"
         self.cpus = path / "cpus"
+        self.own = path / "own"
         self.shim_log = path / "shim.log"
 
     @property
@@ -97,7 +98,7 @@ class MemberDir:
 
     def marks(self, brief: Brief) -> Path:
         """Where the job makes its files."""
-        return self.path / "own" if brief.account else self.path
+        return self.own if brief.account else self.path
 
     def read(self, kind: type[T]) -> T | None:
         """None if the file is missing, or is what a power cut left of it."""

@@ -5,36 +5,49 @@ import os
 import shutil
 import signal
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import msgspec
 
 from hostler.agent import exits
 from hostler.agent.directory import Brief
+from hostler.agent.tenants import caps
 from hostler.proto.job import Exit
 
 _SHELL = shutil.which("bash") or "/bin/sh"
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 _IGNORED = (signal.SIGPIPE, signal.SIGXFSZ)  # by Python
+HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  # by the shim
 
 
-def execute(brief: Brief, env: dict[str, str], output: int) -> int | Exit:
-    """Its process id, or why it did not start. Signals that the shim handles go back to their defaults."""
+class Child(NamedTuple):
+    """The shim does not wait for it to begin, as what it looks at on the way is the user's, and may hang."""
+
+    pid: int
+    failures: int | None = None
+
+    def failure(self) -> Exit | None:
+        """Once it has ended: why the command never began, if it did not."""
+        with contextlib.suppress(BlockingIOError):
+            if self.failures is not None and (said := os.read(self.failures, 1 << 16)):
+                return msgspec.json.decode(said, type=Exit)
+        return None
+
+
+def execute(brief: Brief, env: dict[str, str], output: int) -> Child:
+    """Raises OSError. Signals that the shim handles go back to their defaults."""
     with contextlib.suppress(OSError):
-        if not (brief.cgroup or brief.account):
-            return _spawn(brief, env, output)
+        if not (brief.cgroup or brief.account or brief.card_mib):
+            return Child(_spawn(brief, env, output))
+    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
     try:
-        reading, writing = os.pipe()
         if (pid := os.fork()) == 0:
             _become(brief, env, output, writing)
-    except OSError as error:
-        return exits.node_fault(error)
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED)
     os.close(writing)
-    with open(reading, "rb", buffering=0) as pipe:
-        if not (said := pipe.read()):
-            return pid
-    os.waitpid(pid, 0)
-    return msgspec.json.decode(said, type=Exit)
+    return Child(pid, reading)
 
 
 def _spawn(brief: Brief, env: dict[str, str], output: int) -> int:
@@ -72,11 +85,12 @@ def _become(brief: Brief, env: dict[str, str], output: int, failures: int) -> No
 
 def _try(brief: Brief, env: dict[str, str], output: int) -> Exit:
     """It enters its directory as its own account, so that it gets nowhere that this could not."""
-    argv, account = _argv(brief), brief.account
+    argv, account, launch = _argv(brief), brief.account, brief.launch
     try:
         signal.set_wakeup_fd(-1)
-        for number in _IGNORED:
+        for number in (*_IGNORED, *HANDLED):
             signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED)
         os.setsid()
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -84,6 +98,7 @@ def _try(brief: Brief, env: dict[str, str], output: int) -> Exit:
             brief.cgroup.enter()
         _offer_to_the_oom_killer(brief)
         if account:
+            os.fchown(output, account.uid, account.gid)  # or it could not open /dev/stderr
             account.enter()
     except OSError as error:
         return exits.node_fault(error)
@@ -92,6 +107,8 @@ def _try(brief: Brief, env: dict[str, str], output: int) -> Exit:
             f"{account.name} cannot reach {brief.checkpoint_dir}; keep agent.dir and agent.checkpoint_root "
             "where every user may pass, such as under /var/lib"
         )
+    if brief.card_mib:
+        env |= caps.variables(launch.command, brief.workdir, env, launch.gpu_memory_mib, brief.card_mib)
     try:
         os.chdir(brief.workdir)
         os.execvpe(argv[0], argv, env)

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from hostler.agent.members import unsettled
 from hostler.proto import config as settings
 from hostler.proto.config import AgentConfig, Config
 from hostler.proto.files import write_atomically
@@ -24,6 +25,8 @@ def join(code: str, config: AgentConfig) -> Path:
     invitation, home = Invitation.parse(code), home_of(config, joining=True)
     if config.name not in ("", invitation.name):
         raise UserError(f"--join: that code is for the node {invitation.name}, not for {config.name}")
+    if (before := home_of(config)) != home and unsettled(before / "members"):
+        raise UserError(f"--join: this machine still has jobs in {before}; keep them with --dir {before}")
     try:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         for name, text in (("password", invitation.password), ("ca.pem", invitation.ca), (_FILE, invitation)):

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from hostler.agent import environment
-from hostler.agent.accounts import account_for, let_through
+from hostler.agent.accounts import account_for, close_up, let_through, require_ours
 from hostler.agent.cgroups import Cgroup
 from hostler.agent.cpus.cores import Core
 from hostler.agent.cpus.layout import Place
@@ -95,12 +95,15 @@ class Launcher:
 
     def _make_directories(self, directory: MemberDir, brief: Brief) -> None:
         for path in map(Path, brief.directories):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(0o755 if os.geteuid() == 0 else 0o777, parents=True, exist_ok=True)
             if brief.account:
+                require_ours(path.parent)
                 brief.account.give(path)
             else:
-                path.mkdir(exist_ok=True)
+                path.mkdir(0o777 if self.config.checkpoint_root else 0o700, exist_ok=True)
         if brief.account:
+            if not self.config.checkpoint_root:
+                close_up(self.checkpoint_root)
             members = directory.path.parent
             let_through(members.parent, members, directory.path, Path(brief.checkpoint_dir).parent)
             brief.account.give(directory.marks(brief))

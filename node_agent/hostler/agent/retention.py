@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import subprocess
 from pathlib import Path
 
 from hostler.agent import output
@@ -19,6 +20,17 @@ def prune(root: Path, total_mib: int, retention_s: float, now: float) -> None:
             settled.append((MemberDir(path).settled.stat().st_mtime, path))
     kept_bytes = 0
     for at, path in sorted(settled, reverse=True):
-        kept_bytes += output.stored_bytes(path) + _OVERHEAD_BYTES
+        _delete(MemberDir(path).own)
+        with contextlib.suppress(OSError):
+            kept_bytes += output.stored_bytes(path) + _OVERHEAD_BYTES
         if kept_bytes > total_mib << 20 or now - at > retention_s:
-            shutil.rmtree(path, ignore_errors=True)
+            _delete(path)
+
+
+def _delete(path: Path) -> None:
+    """A job can leave a tree that is too deep for Python."""
+    try:
+        shutil.rmtree(path, ignore_errors=True)
+    except RecursionError:
+        with contextlib.suppress(OSError):
+            subprocess.run(["rm", "-rf", "--", path], stderr=subprocess.DEVNULL)

@@ -11,7 +11,7 @@ import psutil
 import structlog
 from msgspec.structs import replace
 
-from hostler.agent import cgroups, joining, output, retention, setup
+from hostler.agent import accounts, cgroups, joining, output, retention, setup
 from hostler.agent.cpus import cores
 from hostler.agent.cpus.keeper import Keeper
 from hostler.agent.gpus import GpuWatch
@@ -76,6 +76,8 @@ async def serve(process: Process) -> None:
             else "jobs that come with the cluster's own token run"
         )
         notes.append(f"{whose} as root; on a shared machine, set agent.run_as=user")
+    if os.geteuid() == 0 and config.run_as != "agent":
+        notes += filter(None, [accounts.out_of_reach(home, checkpoint_root)])
     bell = Bell()
     launcher = Launcher(
         node=node,

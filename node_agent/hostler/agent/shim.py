@@ -24,13 +24,12 @@ import psutil
 
 from hostler.agent import control, exits, tree
 from hostler.agent.directory import Brief, MemberDir, Outgrown, Status
-from hostler.agent.execute import execute
+from hostler.agent.execute import HANDLED, execute
 from hostler.agent.output import CHUNK_BYTES, OutputWriter
 from hostler.agent.progress.reader import ProgressReader
 from hostler.agent.progress.signs import epochs_in
 from hostler.agent.suspend.body import Body
 from hostler.agent.suspend.suspender import Suspender
-from hostler.agent.tenants import caps
 from hostler.agent.tenants.tenancy import Tenancy
 from hostler.proto.job import Answer, Cause, Exit, Gang, MakeWay, Stop
 from hostler.proto.pattern import Pattern
@@ -38,7 +37,6 @@ from hostler.proto.units import format_duration
 
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _LOOK_EVERY_S = 0.25
 _FIRST_LOOK_S = 0.1
 _DRAIN_READS = 8
@@ -84,7 +82,7 @@ class Shim:
         self._selector.register(self._output, selectors.EVENT_READ, self._copy_output)
         self._selector.register(self._wake, selectors.EVENT_READ)
         self._signalled: Cause | None = None
-        for number in _STOP_SIGNALS:
+        for number in HANDLED:
             signal.signal(number, self._on_signal)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
@@ -108,16 +106,13 @@ class Shim:
             self._directory.write(self._status, durable=True)
         except OSError as error:
             return exits.node_fault(error)
-        if self._tenancy:
-            launch = self._launch
-            env |= caps.variables(
-                launch.command, self._brief.workdir, env, launch.gpu_memory_mib, self._brief.card_mib
-            )
-            if exit := self._await_room(self._tenancy):
-                return exit
-        if isinstance(started := execute(self._brief, env, self._job_output), Exit):
-            return started
-        self._pid = started
+        if self._tenancy and (exit := self._await_room(self._tenancy)):
+            return exit
+        try:
+            child = execute(self._brief, env, self._job_output)
+        except OSError as error:
+            return exits.node_fault(error)
+        self._pid = child.pid
         with contextlib.suppress(OSError, ValueError):  # for the connections of a large gang
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         if self._tenancy:
@@ -132,6 +127,8 @@ class Shim:
         if self._cause is None and self._brief.cgroup and self._brief.cgroup.oom_kills():
             self._cause = "out_of_memory"
         self._finish_output()
+        if exit := child.failure():
+            return exit
         succeeded = ended_itself and self._returncode == 0
         if self._cause is None and not succeeded and (exit := self._mishap()):
             return exit

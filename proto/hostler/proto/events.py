@@ -14,12 +14,14 @@ class Submitted(Struct, frozen=True, tag="submitted"):
     """`digest` identifies the request that `key`, an idempotency key, was first used for.
 
     `by` is the caller, whose key it is. Without it, that is the job's user.
+    `archived` are those that it comes after and that admission found in the archive, as having succeeded.
     """
 
     spec: JobSpec
     key: str | None = None
     digest: str | None = None
     by: str | None = None
+    archived: tuple[int, ...] | None = None
 
 
 class CancelRequested(Struct, frozen=True, tag="cancel_requested"):

@@ -102,7 +102,9 @@ class Desk:
         archived = {entry.id: entry for entry in found if entry}
         admission = policy.admit(state, self.config, request.caller, document, archived)
         refs = [await self.environments.keep(env) for env in admission.envs]
-        outcome = await self.writer.write(Submitted(admission.bound_to(refs), request.key, digest, user))
+        outcome = await self.writer.write(
+            Submitted(admission.bound_to(refs), request.key, digest, user, tuple(archived))
+        )
         for ref in refs if not isinstance(outcome, Accepted) or outcome.replayed else ():
             self.environments.forget(ref)
         return outcome

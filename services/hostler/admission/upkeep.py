@@ -1,6 +1,7 @@
 """Keeps the state and the ledger from growing with the history: it archives, takes snapshots and trims."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import secrets
@@ -25,6 +26,8 @@ log = structlog.get_logger()
 
 _EVERY_S, _IDLE_EVERY_S = 1.0, 10.0
 _AFTER_TROUBLE_S = 10.0
+# A snapshot leaves this much of the disk to the ledger's own records.
+_SPARE_MIB = 32
 # A volume is stored before the record that names it. One this old that none names has failed, or expired.
 _ORPHAN_AFTER_S = 600
 
@@ -98,7 +101,13 @@ class Upkeep:
             return
         label, decisions_seq = Label.of(state, follower.mark), follower.decisions_seq
         data = await _in_a_child(lambda: snapshots.dump(state, decisions_seq))
-        await store.blobs.put(str(label), data)
+        follower.stream.bus.require_room(_SPARE_MIB + (len(data) >> 20))
+        try:
+            await store.blobs.put(str(label), data)
+        except BusError:
+            with contextlib.suppress(BusError):
+                await store.blobs.drop(str(label))
+            raise
         self._snapshot_at = label.events
         log.info("snapshot taken", seq=label.seq, bytes=len(data))
         if usable:

@@ -76,8 +76,9 @@ def _submit(state: State, event: e.Submitted) -> Outcome:
     if unknown := [each for each in spec.after if not 0 < each <= state.last_job]:
         return Refusal(f"after: there is no job {unknown[0]}", "after")
     whose = "" if caller == spec.user else f" for {spec.user}"
-    # Admission has seen to it that those which are archived succeeded.
     after = [each for each in spec.after if each in state.entries]
+    if event.archived is not None and (unseen := set(spec.after).difference(after, event.archived)):
+        return Refusal(f"after: job {min(unseen)} was archived just now; try again", "after", 503)
     entry = make(state, spec, f"submitted by {caller}{whose}", after=after)
     if event.key is not None:
         state.keys[caller, event.key] = (entry.id, event.digest)

@@ -56,8 +56,8 @@ def archive(state: State, event: Archived) -> None:
         state.jobs.pop(entry.id, None)
         if entry.once:
             state.keys.pop(entry.once, None)
-        for awaited in entry.awaits & state.dependants.keys():
-            state.dependants[awaited].remove(entry.id)
+    for awaited in {each for entry in leaving.values() for each in entry.awaits} & state.dependants.keys():
+        state.dependants[awaited] = [each for each in state.dependants[awaited] if each not in leaving]
     state.volumes += event.volumes
     _tidy(state)
 

@@ -75,7 +75,7 @@ class Follower:
         try:
             async with asyncio.TaskGroup() as group:
                 follower = await cls.start(bus, group.create_task)
-                follower._fatal = _DoneError()
+                follower._fatal = follower._fatal or _DoneError()
                 follower._trouble.ring()
         except ExceptionGroup as errors:
             if not isinstance(errors.exceptions[0], _DoneError):
@@ -116,6 +116,8 @@ class Follower:
     async def reach(self, seq: int, timeout_s: float) -> None:
         if self.state.seq < seq and not await self.until(lambda: self.state.seq >= seq, timeout_s):
             raise BusError(f"the ledger was read up to record {self.state.seq} of {seq}")
+        if self._fatal:
+            raise BusError("a record of the ledger could not be applied")
 
     async def until(self, holds: Callable[[], bool], timeout_s: float) -> bool:
         with contextlib.suppress(TimeoutError):

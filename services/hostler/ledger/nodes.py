@@ -86,5 +86,10 @@ def _give_up(state: State, node: Node, by: str) -> None:
         requeued = "requeue" in (job.spec.preempt, job.spec.on_node_loss) or job.queue.storages
         event = e.Evacuated(job.id, len(job.attempts), "", afresh, name)
         remedies.lose(state, job, here, lost, event if requeued else None)
+    for job in state.placed.values() if afresh else ():
+        # A gang whose member there has made way, while the others are still saving.
+        attempt = job.attempts[-1]
+        if any(m.booking.node == name and m.exit and m.exit.cause == "preempted" for m in attempt.mains):
+            attempt.evacuated = e.Evacuated(job.id, attempt.number, "", True, name)
     for job in [job for job in state.returned.values() if afresh and node.info.storage in job.queue.storages]:
         remedies.start_afresh(state, job, e.Evacuated(job.id, len(job.attempts), "", True, name))

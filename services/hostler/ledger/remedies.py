@@ -7,6 +7,8 @@ from hostler.ledger.state import Job, MemberState, Node, State
 from hostler.proto import events as e
 from hostler.proto.job import Exit, JobState, Stop
 
+_OWN_FAULTS = ("exited", "signalled", "out_of_memory", "time_limit", "not_started")
+
 
 def checked(state: State, event: e.Checked) -> None:
     if (attempt := state.live_attempt(event.job, event.attempt)) and not attempt.stop:
@@ -57,8 +59,9 @@ def evacuate(state: State, event: e.Evacuated) -> None:
 
 
 def lose(state: State, job: Job, members: list[MemberState], exit: Exit, requeue: e.Evacuated | None) -> None:
-    """Ends these members without their agent's word."""
-    if requeue:
+    """Ends these members without their agent's word. A gang that had already failed is not requeued."""
+    first = (culprit := job.attempts[-1].culprit) and culprit.exit
+    if requeue and not (first and first.cause in _OWN_FAULTS and not job.attempts[-1].asked):
         job.attempts[-1].evacuated = requeue
         attempts.stop(state, job, Stop(job.spec.signal, job.spec.grace_s))
     for member in members:

@@ -83,7 +83,7 @@ def back_up(source: ClusterDir | BusConfig, file: Path, say: Say) -> Contents:
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.name}.") as scratch:
             with open(os.open(draft := Path(scratch, "draft"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as out:
                 with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as backup, _bus_of(source, say) as bus:
-                    contents = _run(bus, lambda opened: _copy_out(opened, backup))
+                    contents = _run(bus, lambda opened: _copy_out(opened, backup, say))
                     for path, name in _files_of(source) if isinstance(source, ClusterDir) else ():
                         backup.writestr(f"files/{name}", path.read_bytes())
                 out.flush()
@@ -134,13 +134,12 @@ def _restore_directory(backup: zipfile.ZipFile, state: State, directory: Cluster
     os.close(lock)
 
 
-async def _copy_out(bus: Bus, backup: zipfile.ZipFile) -> Contents:
+async def _copy_out(bus: Bus, backup: zipfile.ZipFile, say: Say) -> Contents:
     """Environments are read before the state and after it, as jobs begin and end meanwhile."""
     environments = store.environments(bus)
     await environments.ensure()
     before = {key: value async for key, value in _values(environments)}
     state = await Follower.read_once(bus)
-    backup.writestr("snapshot", await asyncio.to_thread(snapshots.dump, state, 0), zipfile.ZIP_STORED)
     for each in (make(bus) for make in _STORES):
         await each.ensure()
         with backup.open(f"stores/{each.name}", "w", force_zip64=True) as out:
@@ -149,12 +148,13 @@ async def _copy_out(bus: Bus, backup: zipfile.ZipFile) -> Contents:
                 out.write(msgpack.packb([key, encode(value)]))
             for key in before.keys() & state.env_users.keys() if each.name == environments.name else ():
                 out.write(msgpack.packb([key, encode(before[key])]))
-    for volume in state.volumes:
-        if (page := await blobs.archive(bus).get(volume.name)) is None:
-            raise UserError(
-                f"the archive of jobs {volume.first} to {volume.last} is gone; it may just have expired"
-            )
-        backup.writestr(f"archive/{volume.name}", page, zipfile.ZIP_STORED)
+    for volume in list(state.volumes):
+        if page := await blobs.archive(bus).get(volume.name):
+            backup.writestr(f"archive/{volume.name}", page, zipfile.ZIP_STORED)
+        else:
+            say(f"The archive of jobs {volume.first} to {volume.last} is gone, so the backup lacks them.")
+            state.volumes.remove(volume)
+    backup.writestr("snapshot", await asyncio.to_thread(snapshots.dump, state, 0), zipfile.ZIP_STORED)
     jobs = len(state.entries) + sum(volume.entries for volume in state.volumes)
     contents = Contents(FORMAT, time.time(), jobs, len(state.entries) - len(state.finished))
     backup.writestr("backup.json", msgspec.json.encode(contents))

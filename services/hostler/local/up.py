@@ -90,6 +90,11 @@ def _not_ready(client: Client, config: Config) -> str | None:
         return str(error)
     if own and own.state in ("draining", "drained"):
         return None
+    if own and own.state == "silent" and own.jobs:
+        return (
+            f"{name} still has jobs of an agent whose directory is not {config.agent.dir}; name that with "
+            f"--set agent.dir or, if it is lost, give them up with `hostler node dead {name}`"
+        )
     return client.not_ready() or (
         own.reason if own else f"its agent has not joined; if it was removed, `hostler node resume {name}`"
     )

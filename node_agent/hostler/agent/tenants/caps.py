@@ -37,5 +37,5 @@ def _torch_knows_the_key(command: str | Sequence[str], workdir: str, env: Mappin
             before = (Path(workdir, each, "torch") for each in env.get("PYTHONPATH", "").split(os.pathsep))
             others = [*filter(Path.is_dir, before), *Path(env.get("HOME", "/"), ".local").glob(_SITE)]
             headers = (torch / "include/c10/cuda/CUDAAllocatorConfig.h" for torch in (*own, *others))
-            return all(_TORCH_KEY.encode() in header.read_bytes() for header in headers)
+            return all(header.is_file() and _TORCH_KEY.encode() in header.read_bytes() for header in headers)
     return False
