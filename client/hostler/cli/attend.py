@@ -1,7 +1,9 @@
 """Staying with a job until it ends."""
 
+import contextlib
 import signal
 import threading
+from collections.abc import Iterator
 from types import FrameType
 
 from hostler.cli.terminal import say, write_output
@@ -14,13 +16,19 @@ _LOOK_AGAIN_S = 3.0
 
 def follow(client: Client, job_id: int, tail: int | None = None, member: int | None = None) -> Job:
     """Streams the output and, while there is none because the job waits, says why."""
+    with explaining(client, job_id):
+        write_output(client.logs(job_id, follow=True, tail=tail, member=member))
+    return client.wait(job_id)
+
+
+@contextlib.contextmanager
+def explaining(client: Client, job_id: int) -> Iterator[None]:
     done = threading.Event()
     threading.Thread(target=_explain_waiting, args=(client, job_id, done), daemon=True).start()
     try:
-        write_output(client.logs(job_id, follow=True, tail=tail, member=member))
+        yield
     finally:
         done.set()
-    return client.wait(job_id)
 
 
 def exit_code(job: Job) -> int:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from hostler.cli import terminal
-from hostler.cli.jobs import JobId
+from hostler.cli.arguments import JobId
 from hostler.cli.terminal import JsonFlag, print_json, say
 from hostler.client import Client
 

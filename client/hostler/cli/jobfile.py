@@ -1,4 +1,4 @@
-"""Makes one request out of a job file, flags and the caller's surroundings."""
+"""Makes one request out of a job file or a batch script, flags and the caller's surroundings."""
 
 import contextlib
 import os
@@ -6,52 +6,97 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hostler.proto import limits
-from hostler.proto.documents import read_json, read_yaml
+from hostler.proto.documents import decode_text, read_json, read_yaml
 from hostler.proto.problems import RefusedError, UserError
 from hostler.proto.text import quoted
 
+if TYPE_CHECKING:
+    from hostler.cli.slurm.script import Script
+
 _SUFFIXES = (".yaml", ".yml", ".json")
+_SCRIPT_SUFFIXES = (".sbatch", ".slurm")
 _SCRIPT_HEAD_BYTES = 8192
 
 
 def build(
     words: Sequence[str], file: Path | None, shell: bool, variables: Sequence[str], flags: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Flags win over the file. Admission checks the result, so no rule about fields is repeated here."""
-    if file is None and words and not shell and names_a_file(words[0]):
-        if len(words) > 1:
-            raise UserError(f"give one job file; to replace its command, use --file {words[0]} -- COMMAND")
-        file, words = Path(words[0]), []
-    request = {} if file is None else _read(file)
-    if shell and len(words) > 1:
-        raise UserError("--shell takes the whole line as one argument, so put it in quotes")
-    if words:
-        request["command"] = words[0] if shell else list(words)
-    elif file is None:
-        raise UserError("name a command, as in `-- python train.py`, or a job file")
-    request.setdefault("command", None)
-    if user := os.environ.get("HOSTLER_USER"):
-        request.setdefault("user", user)
+) -> tuple[dict[str, Any], list[str]]:
+    """And warnings. Flags win over the file. Admission checks the result, so no rule is repeated here."""
     try:
-        steps = request["steps"].values() if isinstance(request.get("steps"), dict) else ()
-        for part in (each for each in (request, *steps) if isinstance(each, dict)):
+        request, script, file = _begun(words, file, shell)
+        request.setdefault("command", None)
+        if user := os.environ.get("HOSTLER_USER"):
+            request.setdefault("user", user)
+        for part in (request, *_steps(request)):
             if isinstance(workdir := part.get("workdir"), str) and file is not None:
                 part["workdir"] = os.path.abspath(file.parent / os.path.expanduser(workdir))
-        request |= {name: value for name, value in flags.items() if value not in (None, [])}
+        if script and flags.get("gpu_memory") is not None:
+            request.pop("gpus", None)
+        request |= {name: value for name, value in flags.items() if value not in (None, [], False)}
         if flags.get("workdir") is not None or request.get("workdir") is None:
             request["workdir"] = os.path.abspath(flags.get("workdir") or ".")
     except FileNotFoundError:
         raise UserError("the current directory no longer exists") from None
     if isinstance(env := request.get("env") or {}, dict):
-        path = {"PATH": os.environ["PATH"]} if "PATH" in os.environ else {}
-        request["env"] = path | env | dict(map(_variable, variables))
-    return request
+        exported = script.variables(os.environ, not request.get("image")) if script else {}
+        request["env"] = exported | env | dict(map(_variable, variables))
+        _pass_the_path_on(request)
+    return request, [f"{file}: {each}" for each in script.warnings] if script else list(_warnings(request))
 
 
-def warnings(request: Mapping[str, Any]) -> Iterator[str]:
+def names_a_file(word: str) -> bool:
+    return word.lower().endswith(_SUFFIXES) and (" " not in word or os.path.exists(word))
+
+
+def names_a_script(word: str) -> bool:
+    """One that could be run as it stands, such as ./job.sh, is a command."""
+    if word.lower().endswith(_SCRIPT_SUFFIXES):
+        return " " not in word or os.path.exists(word)
+    return _has_directives(word) and not shutil.which(word)
+
+
+def _begun(
+    words: Sequence[str], file: Path | None, shell: bool
+) -> tuple[dict[str, Any], "Script | None", Path | None]:
+    is_script = False
+    if file is None and words and not shell and names_a_file(words[0]):
+        if len(words) > 1:
+            raise UserError(f"give one job file; to replace its command, use --file {words[0]} -- COMMAND")
+        file, words = Path(words[0]), []
+    elif file is None and words and not shell and names_a_script(words[0]):
+        file, words, is_script = Path(words[0]), words[1:], True
+    if file is None and not words:
+        raise UserError("name a command, as in `-- python train.py`, or a job file")
+    data = b"" if file is None else _bytes_of(file)
+    if file and (is_script or (_is_a_script(data) and not names_a_file(str(file)))):
+        script = _script(file, data, words)
+        return script.request, script, file
+    request = {} if file is None else _fields(file, data)
+    if shell and len(words) > 1:
+        raise UserError("--shell takes the whole line as one argument, so put it in quotes")
+    if words:
+        request["command"] = words[0] if shell else list(words)
+    return request, None, file
+
+
+def _steps(request: Mapping[str, Any]) -> list[dict[str, Any]]:
+    steps = request["steps"].values() if isinstance(request.get("steps"), dict) else ()
+    return [step for step in steps if isinstance(step, dict)]
+
+
+def _pass_the_path_on(request: dict[str, Any]) -> None:
+    """But not into a container, which has its own."""
+    steps = _steps(request)
+    if "PATH" in os.environ and "PATH" not in request["env"] and not request.get("image"):
+        for part in steps if any(step.get("image") for step in steps) else [request]:
+            if not part.get("image") and isinstance(env := part.get("env") or {}, dict):
+                part["env"] = {"PATH": os.environ["PATH"]} | env
+
+
+def _warnings(request: Mapping[str, Any]) -> Iterator[str]:
     """Habits from Slurm that would otherwise go wrong quietly, or only once the job's turn comes."""
     if request.get("signal") and not any(
         map(request.get, ("preempt", "time_limit", "steps", "replicas", "daily"))
@@ -62,25 +107,50 @@ def warnings(request: Mapping[str, Any]) -> Iterator[str]:
         return
     for position, word in enumerate(map(str, words[:2])):
         path = os.path.join(workdir, word)
+        if position == 0 and os.path.isfile(path) and "/" not in word and not shutil.which(word):
+            yield f"{word} is a file here but not on PATH; write ./{word} or bash {word}"
+        if _has_directives(path):
+            yield f"the #SBATCH lines of {word} are not read in a command; pass it as --file {word}"
+
+
+def _has_directives(path: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):
         if os.path.isfile(path):
-            if position == 0 and "/" not in word and not shutil.which(word):
-                yield f"{word} is a file here but not on PATH; write ./{word} or bash {word}"
-            with contextlib.suppress(OSError), open(path, "rb") as script:
-                if b"\n#SBATCH" in b"\n" + script.read(_SCRIPT_HEAD_BYTES):
-                    yield f"the #SBATCH lines of {word} are not read; give them as flags, such as --gpus"
+            with open(path, "rb") as script:
+                return b"\n#SBATCH" in b"\n" + script.read(_SCRIPT_HEAD_BYTES)
+    return False
 
 
-def names_a_file(word: str) -> bool:
-    return word.lower().endswith(_SUFFIXES) and (" " not in word or os.path.exists(word))
+def _is_a_script(data: bytes) -> bool:
+    """A job file may begin with a #! line too, so that it can be run."""
+    first = data.removeprefix(b"\xef\xbb\xbf").partition(b"\n")[0]
+    return b"\n#SBATCH" in b"\n" + data or (first.startswith(b"#!") and b"hostler" not in first)
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _bytes_of(file: Path) -> bytes:
     try:
         with sys.stdin.buffer if str(file) == "-" else file.open("rb") as source:
-            data = source.read(limits.BODY_BYTES + 1)
-        document = read_json(data) if file.suffix.lower() == ".json" else read_yaml(data)
+            return source.read(limits.BODY_BYTES + 1)
     except OSError as error:
         raise UserError(f"cannot read {file}: {error.strerror}") from None
+
+
+def _script(file: Path, data: bytes, arguments: Sequence[str]) -> "Script":
+    from hostler.cli.slurm.directives import ScriptError
+    from hostler.cli.slurm.script import Script
+
+    try:
+        text = decode_text(data)
+        if "\r" in text and "\n" not in text:
+            text = text.replace("\r", "\n")
+        return Script(Path("script") if str(file) == "-" else file, text, arguments)
+    except (RefusedError, ScriptError) as error:
+        raise UserError(f"{file}: {error}") from None
+
+
+def _fields(file: Path, data: bytes) -> dict[str, Any]:
+    try:
+        document = read_json(data) if file.suffix.lower() == ".json" else read_yaml(data)
     except RefusedError as error:
         raise UserError(f"{file}: {error}") from None
     if not isinstance(document, dict):

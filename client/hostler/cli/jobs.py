@@ -1,21 +1,20 @@
-"""The commands that look at jobs and nodes, wait for jobs, and cancel them."""
+"""The commands that look at jobs and nodes, and wait for jobs."""
 
+import functools
 import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hostler.cli import attend, tables, terminal
+from hostler.cli import attend, tables, terminal, why
+from hostler.cli.arguments import JobId, JobIds, OfName, OfState, OfTeam, OfUser
 from hostler.cli.terminal import JsonFlag, print_json, say
-from hostler.client import ApiError, Client, Job, JobState
+from hostler.client import Client, Job, JobState
 from hostler.proto.problems import UserError
 from hostler.proto.units import parse_duration
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-
-JobId = Annotated[int, typer.Argument(metavar="ID", show_default=False, help="The job.")]
-JobIds = Annotated[list[int], typer.Argument(metavar="ID", show_default=False, help="One or more jobs.")]
 
 TIMED_OUT = 124
 _PARTS_SHOWN = 20
@@ -25,8 +24,10 @@ _BY_INTEREST = ("running,suspended,stopping", "pending", "succeeded,failed,cance
 
 
 def jobs(
-    state: Annotated[str | None, typer.Option(help="Only these states, such as pending,running.")] = None,
-    user: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
+    state: OfState = None,
+    user: OfUser = None,
+    team: OfTeam = None,
+    name: OfName = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many, unfinished jobs first.")] = 50,
     every: Annotated[bool, typer.Option("--all", "-a", help="No limit.")] = False,
     group: Annotated[
@@ -36,18 +37,15 @@ def jobs(
     as_json: JsonFlag = False,
 ) -> None:
     """List jobs, with their progress and what each is waiting for."""
-    client = Client()
+    matching = functools.partial(Client().jobs, user=user, team=team, name=name, group=group)
 
     def fetch(most: int | None) -> tuple[list[Job], bool]:
-        found = client.jobs(state=state, user=user, limit=most and most + 1, group=group)
+        found = matching(state=state, limit=most and most + 1)
         more = most is not None and len(found) > most
         if more and most and not state:
             by_id: dict[int, Job] = {}
             for states in _BY_INTEREST:
-                by_id |= {
-                    job.id: job
-                    for job in client.jobs(state=states, user=user, limit=most - len(by_id), group=group)
-                }
+                by_id |= {job.id: job for job in matching(state=states, limit=most - len(by_id))}
             found = list(by_id.values())
         return sorted(found[:most], key=lambda job: job.id), more
 
@@ -64,7 +62,11 @@ def jobs(
         listed.sort(key=lambda job: not job.state.finished)  # what is live goes next to the prompt
         terminal.show(tables.jobs(listed, terminal.console().width))
     else:
-        say("No job matches." if state or user or group else "No jobs yet. Try: hostler run -- echo hello")
+        say(
+            "No job matches."
+            if any([state, user, team, name, group])
+            else "No jobs yet. Try: hostler run -- echo hello"
+        )
     if more:
         say(f"There are more than these {limit}; see --all.")
 
@@ -74,14 +76,15 @@ def _interest(job: Job) -> int:
 
 
 def show(job_id: JobId, as_json: JsonFlag = False) -> None:
-    """Show one job: its state and why, its story, and its last lines."""
+    """Show one job: its state and why, when it should start and end, its story, and its last lines."""
     client = Client()
     job = client.job(job_id)
     if as_json:
         print_json(job)
     else:
         parts = client.jobs(group=job_id, limit=_PARTS_SHOWN) if job.parts else []
-        terminal.show(*tables.job(job, client.events(job_id), parts[::-1]))
+        estimates = None if job.state.finished else why.estimates(job, client.why(job_id))
+        terminal.show(*tables.job(job, client.events(job_id), parts[::-1], estimates))
 
 
 def logs(
@@ -129,40 +132,6 @@ def wait(
     if as_json:
         print_json({"jobs": ended})
     raise typer.Exit(next(filter(None, map(attend.exit_code, ended)), 0))
-
-
-def cancel(
-    job_ids: JobIds,
-    signal: Annotated[str | None, typer.Option(help="What to send, if not SIGTERM.")] = None,
-    grace: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="The time until SIGKILL, if not the job's own.")
-    ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="If its node is silent, give the job up unconfirmed.")
-    ] = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Cancel jobs, whatever their state."""
-    client = Client()
-    cancelled = []
-    for job_id in job_ids:
-        try:
-            cancelled.append(job := client.cancel(job_id, signal=signal, grace=grace, force=force))
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            say(f"hostler: {error}")
-        else:
-            if not as_json:
-                ended = job.state in (JobState.SUCCEEDED, JobState.FAILED)
-                print(
-                    terminal.harmless(
-                        f"job {job.id} {'had already' if ended else 'is'} {job.state}: {job.reason}"
-                    )
-                )
-    if as_json:
-        print_json({"jobs": cancelled})
-    raise typer.Exit(0 if len(cancelled) == len(job_ids) else 1)
 
 
 def nodes(as_json: JsonFlag = False) -> None:

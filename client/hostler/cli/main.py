@@ -23,7 +23,9 @@ _STYLE: dict[str, Any] = {
 # As MODULE.FUNCTION under hostler.cli. Only the command that is asked for is imported, to start quickly.
 _COMMANDS: list[str | tuple[str, str, list[str]]] = [
     *("cluster.up", "submit.submit", "submit.run"),
-    *("jobs.jobs", "jobs.show", "jobs.logs", "jobs.wait", "jobs.cancel"),
+    *("interactive.shell", "interactive.notebook", "interactive.attach"),
+    *("jobs.jobs", "top.top", "jobs.show", "why.why", "jobs.logs", "jobs.wait", "cp.cp"),
+    *("control.cancel", "control.hold", "control.release"),
     *("groups.rerun", "groups.replicas", "groups.scale"),
     *("jobs.nodes", "gpus.gpus", "teams.quota", "teams.usage", "history.history", "tokens.whoami"),
     *("doctor.doctor", "cluster.agent", "cluster.service", "backup.backup", "backup.restore"),
@@ -73,7 +75,9 @@ def _add(app: typer.Typer, command: str) -> None:
 
 def _app(asked: list[str]) -> typer.Typer:
     app = typer.Typer(
-        add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}, **_STYLE
+        add_completion=not asked or asked[0].startswith("-"),
+        context_settings={"help_option_names": ["-h", "--help"]},
+        **_STYLE,
     )
     app.callback()(_hostler)
     for command in [each for each in _COMMANDS if [_name_of(each)] == asked] or _COMMANDS:

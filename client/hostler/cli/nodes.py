@@ -5,17 +5,17 @@ from typing import Annotated
 import typer
 
 from hostler.cli import terminal
+from hostler.cli.arguments import NodeName
 from hostler.cli.cluster import RunningDir, running_dir
 from hostler.cli.terminal import JsonFlag, print_json, say
 from hostler.client import Client, Node
 from hostler.proto.text import listed
 
-Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False, help="The node.")]
 OneGpu = Annotated[int | None, typer.Option(metavar="INDEX", help="Only this GPU of it.")]
 
 
 def add(
-    name: Name,
+    name: NodeName,
     server: Annotated[
         str | None, typer.Option(metavar="HOST", help="The name or address by which it reaches this machine.")
     ] = None,
@@ -30,7 +30,7 @@ def add(
 
 
 def drain(
-    name: Name,
+    name: NodeName,
     reason: Annotated[str | None, typer.Option(help="Why, for others to read.")] = None,
     gpu: OneGpu = None,
     as_json: JsonFlag = False,
@@ -39,17 +39,17 @@ def drain(
     _tell(name, Client().drain_node(name, reason=reason, gpu=gpu), as_json)
 
 
-def resume(name: Name, gpu: OneGpu = None, as_json: JsonFlag = False) -> None:
+def resume(name: NodeName, gpu: OneGpu = None, as_json: JsonFlag = False) -> None:
     """Undo a drain, or let a node that was removed join again."""
     _tell(name, Client().resume_node(name, gpu=gpu), as_json)
 
 
-def dead(name: Name, as_json: JsonFlag = False) -> None:
+def dead(name: NodeName, as_json: JsonFlag = False) -> None:
     """Declare a silent node dead, once you know that it is. Its jobs are lost, or requeued."""
     _tell(name, Client().declare_node_dead(name), as_json)
 
 
-def remove(name: Name) -> None:
+def remove(name: NodeName) -> None:
     """Forget a node that is drained or dead. Its agent is no longer heard."""
     Client().remove_node(name)
     print(terminal.harmless(f"{name} is removed"))

@@ -1,10 +1,11 @@
 """Jobs and nodes, laid out for people."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from hostler.cli import terminal
 from hostler.cli.terminal import cell, console, table
 from hostler.client import Job, JobEvent, JobState, Member, MemberCpu, Node
 from hostler.proto.text import cores, count
@@ -32,19 +33,18 @@ _COLOURS = {
 }
 
 
-def jobs(listed: Sequence[Job], width: int) -> "RenderableType":
+def jobs(listed: Sequence[Job], width: int, users: bool = False) -> "RenderableType":
     """A reason that does not fit beside its job goes below it, which a table's column cannot do."""
     from rich.text import Text
 
-    rows = [
-        [cell(heading, "bold") for heading in ("ID", "NAME", "STATE", "GPUS", "PROGRESS", "TIME", "REASON")]
-    ]
+    headings = ("ID", "NAME", *["USER"] * users, "STATE", "GPUS", "PROGRESS", "TIME", "REASON")
+    rows = [[cell(heading, "bold") for heading in headings]]
     for each in listed:
         name = each.name if len(each.name) <= width // 4 else f"{each.name[: width // 4 - 3]}..."
         name += f" ({each.kind})" * (each.parts is not None)
         facts = map(cell, (_gpus(each), _progress(each), _run_time(each), each.reason))
-        rows.append([cell(each.id), cell(name), _state(each.state), *facts])
-    widths = [max(row[column].cell_len for row in rows) + 2 for column in range(6)]
+        rows.append([cell(each.id), cell(name), *[cell(each.user[:16])] * users, state(each.state), *facts])
+    widths = [max(row[column].cell_len for row in rows) + 2 for column in range(len(headings) - 1)]
     lines = []
     for *facts_of_row, reason in rows:
         for text, column_width in zip(facts_of_row, widths, strict=True):
@@ -54,7 +54,12 @@ def jobs(listed: Sequence[Job], width: int) -> "RenderableType":
     return Text("\n").join(lines)
 
 
-def job(shown: Job, events: Sequence[JobEvent], its_parts: Sequence[Job] = ()) -> list["RenderableType"]:
+def job(
+    shown: Job,
+    events: Sequence[JobEvent],
+    its_parts: Sequence[Job] = (),
+    estimates: Mapping[str, str | None] | None = None,
+) -> list["RenderableType"]:
     asked = [
         f"nodes {shown.nodes}" if shown.nodes > 1 else "",
         f"gpus {shown.gpus}" if shown.gpus else "",
@@ -76,10 +81,11 @@ def job(shown: Job, events: Sequence[JobEvent], its_parts: Sequence[Job] = ()) -
         "Daily": shown.daily
         and f"{', '.join(f'{n} from {at}' for at, n in shown.daily.items())} ({shown.time_zone})",
         "After": ", ".join(map(str, shown.after)) or None,
-        "State": _state(shown.state),
+        "State": state(shown.state),
         "Reason": shown.reason,
         "Exit code": shown.exit_code,
         "Progress": _progress(shown) if shown.progress else None,
+        **(estimates or {}),
         "Rank": None if shown.rank is None else f"{shown.rank:,.1f} (lower goes first)",
         "Ranked by": shown.rank_reason,
         "Preemptible": shown.preemptible,
@@ -88,7 +94,9 @@ def job(shown: Job, events: Sequence[JobEvent], its_parts: Sequence[Job] = ()) -
         "GPU time": format_duration(shown.attained_gpu_s) if shown.attained_gpu_s else None,
         "User": f"{shown.user}, team {shown.team}" if shown.team else shown.user,
         "Command": (shown.command or None) if isinstance(shown.command, str) else shlex.join(shown.command),
-        "Workdir": shown.workdir,
+        "Workdir": "a copy of its snapshot" if shown.snapshot else shown.workdir,
+        "Image": shown.image,
+        "Output": shown.output,
         "Asked for": ", ".join(filter(None, asked)) if shown.command else None,
         "Placed on": "\n".join(map(_member, shown.attempts[-1].members)) if shown.attempts else None,
         "GPU memory": _tenancy(shown),
@@ -98,7 +106,7 @@ def job(shown: Job, events: Sequence[JobEvent], its_parts: Sequence[Job] = ()) -
     story = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", event.kind, event.message) for event in events]
     left_out = max(0, len(story) - _STORY_OF_A_GROUP) if shown.parts is not None else 0
     parts: list[RenderableType] = [
-        table(["", ""], [(cell(name, "bold"), value) for name, value in facts.items() if value is not None]),
+        terminal.facts(facts),
         cell("\nStory" + f" (without its first {left_out:,} lines)" * bool(left_out), "bold"),
         table(["", "", ""], story[left_out:]),
     ]
@@ -117,10 +125,10 @@ def nodes(listed: Sequence[Node]) -> list["RenderableType"]:
     node_rows = [
         (
             node.name,
-            _state(node.state),
+            state(node.state),
             f"{sum(bool(gpu.jobs) for gpu in node.gpus)}/{len(node.gpus)}",
             f"{node.cpus_booked}/{node.cpus}",
-            _percent(node.cpu_percent),
+            percent(node.cpu_percent),
             f"{format_size(node.memory_booked_mib)}/{format_size(node.memory_mib)}",
             _size(node.memory_used_mib),
             node.containment,
@@ -147,7 +155,7 @@ def nodes(listed: Sequence[Node]) -> list["RenderableType"]:
             gpu.model,
             f"{format_size(gpu.memory_booked_mib)}/{format_size(gpu.memory_mib)}",
             _size(gpu.memory_used_mib),
-            _percent(gpu.utilisation_percent),
+            percent(gpu.utilisation_percent),
             (", ".join(map(str, gpu.jobs)) or "-")
             + (" (shared)" if gpu.shared else "")
             + (f" ({', '.join(map(str, gpu.suspended))} suspended)" if gpu.suspended else ""),
@@ -183,8 +191,8 @@ def _notes(node: Node) -> list[str]:
     return [*filter(None, [node.reason]), *faults, *sorted(unable), *node.notes]
 
 
-def _state(state: JobState | str) -> "Text":
-    return cell(state, _COLOURS.get(state, ""))
+def state(name: JobState | str) -> "Text":
+    return cell(name, _COLOURS.get(name, ""))
 
 
 def _gpus(shown: Job) -> str:
@@ -260,7 +268,7 @@ def _cpu_lines(cpu: MemberCpu) -> tuple[str | None, ...]:
     )
 
 
-def _percent(value: float | None) -> str:
+def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}%"
 
 

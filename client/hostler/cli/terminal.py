@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -98,3 +98,10 @@ def show(*parts: "RenderableType") -> None:
             plain = isinstance(part, str)
             out.print(cell(part) if plain else part, soft_wrap=plain)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+def facts(named: Mapping[str, object]) -> "Table":
+    """Those that are None are left out."""
+    return table(
+        ["", ""], [(cell(name, "bold"), value) for name, value in named.items() if value is not None]
+    )

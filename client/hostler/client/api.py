@@ -17,6 +17,8 @@ from hostler.proto.job import JobState
 from hostler.proto.request import JobOptions
 from hostler.proto.views import (
     NEXT_CURSOR_HEADER,
+    File,
+    FilePage,
     Identity,
     Job,
     JobEvent,
@@ -24,10 +26,13 @@ from hostler.proto.views import (
     JobPage,
     Node,
     NodeList,
+    Prospect,
+    Queue,
     Quota,
     QuotaList,
     Replica,
     ReplicaList,
+    Snapshot,
     Token,
     TokenList,
     Usage,
@@ -71,8 +76,51 @@ class Client:
         key = limits.ONCE + os.urandom(16).hex() if idempotency_key is None else idempotency_key
         if not (key.isascii() and key.isprintable()):
             raise ApiError(400, "Idempotency-Key must be printable ASCII", "Idempotency-Key")
-        body = {"command": list(command) if isinstance(command, tuple) else command, **options}
+        body = {"command": command, **options}
         return self._call(Job, "POST", "/v1/jobs", body=body, headers={"Idempotency-Key": key})
+
+    def dry_run(self, command: str | Sequence[str] | None = None, **options: Unpack[JobOptions]) -> Prospect:
+        """Refuses what `submit` would, and stores nothing."""
+        return self._call(Prospect, "POST", "/v1/dry-run", body={"command": command, **options})
+
+    def snapshot(self, directory: str | os.PathLike[str] = ".") -> str:
+        """Uploads what is in it now and is not ignored. Pass the result as a job's `snapshot`."""
+        from hostler.client.packing import pack
+
+        headers = {"Content-Type": "application/octet-stream"}
+        return self._call(Snapshot, "POST", "/v1/snapshots", body=pack(directory).data, headers=headers).id
+
+    def why(self, job_id: int) -> Prospect:
+        return self._call(Prospect, "GET", f"/v1/jobs/{int(job_id)}/why")
+
+    def hold(self, job_id: int) -> Job:
+        """What runs goes on, but no attempt starts until it is released."""
+        return self._call(Job, "POST", f"/v1/jobs/{int(job_id)}/hold")
+
+    def release(self, job_id: int) -> Job:
+        return self._call(Job, "POST", f"/v1/jobs/{int(job_id)}/release")
+
+    def queue(self, *, user: str | None = None, limit: int = 100) -> Queue:
+        """The first of the unfinished jobs, in the order in which they go."""
+        return self._call(Queue, "GET", "/v1/queue", {"user": user, "limit": min(limit, limits.PAGE_JOBS)})
+
+    def files(
+        self, job_id: int, path: str = "", *, checkpoints: bool = False, member: int | None = None
+    ) -> Iterator[File]:
+        """At or below `path`, in the job's copy of its snapshot or else in its checkpoint directory."""
+        query: dict[str, object] = {"path": path, "checkpoints": checkpoints, "member": member}
+        while True:
+            page = self._call(FilePage, "GET", f"/v1/jobs/{int(job_id)}/files", query)
+            yield from page.files
+            if page.next is None:
+                return
+            query["cursor"] = page.next
+
+    def read_file(
+        self, job_id: int, path: str, *, checkpoints: bool = False, member: int | None = None
+    ) -> Iterator[bytes]:
+        query = {"path": path, "checkpoints": checkpoints, "member": member}
+        return self._streamed(f"/v1/jobs/{int(job_id)}/file", query)
 
     def job(self, job_id: int) -> Job:
         return self._call(Job, "GET", f"/v1/jobs/{int(job_id)}")
@@ -85,13 +133,23 @@ class Client:
         limit: int | None = None,
         group: int | None = None,
         parts: bool = False,
+        team: str | None = None,
+        name: str | None = None,
     ) -> list[Job]:
         """Newest first; all of them, unless `limit` is given.
 
         Tasks and replicas are among them only with `parts`, or as the parts of their `group`.
+        In `name`, a * stands for any text.
         """
         states = state if state is None or isinstance(state, str) else ",".join(state)
-        query = {"state": states, "user": user, "group": group, "parts": parts or None}
+        query = {
+            "state": states,
+            "user": user,
+            "team": team,
+            "name": name,
+            "group": group,
+            "parts": parts or None,
+        }
         return list(self._listed(query, limit))
 
     def wait(self, job_id: int, *, timeout_s: float | None = None) -> Job:
@@ -247,9 +305,7 @@ class Client:
     def _output(self, job_id: int, follow: bool, tail: int | None, member: int | None) -> Iterator[bytes]:
         path = f"/v1/jobs/{job_id}/logs"
         if not follow:
-            with self._transport.open("GET", path, {"tail": tail, "member": member}) as response:
-                while data := response.read1(1 << 16):
-                    yield data
+            yield from self._streamed(path, {"tail": tail, "member": member})
             return
         query: dict[str, object] = {"tail": tail, "member": member}
         retry_s = self._retry_s
@@ -261,6 +317,11 @@ class Client:
                 return
             query = {"cursor": headers[NEXT_CURSOR_HEADER], "wait": f"{_POLL_S}s", "member": member}
             retry_s = _PATIENCE * self._retry_s
+
+    def _streamed(self, path: str, query: Mapping[str, object]) -> Iterator[bytes]:
+        with self._transport.open("GET", path, query) as response:
+            while data := response.read1(1 << 16):
+                yield data
 
     def _call(
         self,

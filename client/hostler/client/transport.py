@@ -101,8 +101,8 @@ class Transport:
             "Content-Type": "application/json",
             **(headers or {}),
         }
-        data = None if body is None else json.dumps(body, default=os.fspath).encode()
-        if data and len(data) > limits.BODY_BYTES:
+        data = body if isinstance(body, bytes | None) else json.dumps(body, default=os.fspath).encode()
+        if data and data is not body and len(data) > limits.BODY_BYTES:
             raise ApiError(413, f"the request is over the limit of {limits.BODY_BYTES // 1024} KiB", "body")
         connection = (
             http.client.HTTPSConnection(gateway.host, gateway.port, timeout=_CONNECT_S, context=self._tls)
@@ -127,6 +127,10 @@ class Transport:
             if isinstance(error, ssl.SSLCertVerificationError):
                 why = f"{error.verify_message}; HOSTLER_CA_FILE names the certificate to trust"
             raise UnreachableError(f"cannot reach {gateway.url}: {why}") from error
+
+    def websocket(self, path: str) -> tuple[str, dict[str, str], ssl.SSLContext | None]:
+        """Its URL, headers and trust, at the gateway that answered last."""
+        return self._gateway.url + path, {"Authorization": f"Bearer {self._token}"}, self._tls
 
     def _leave(self, gateway: _Gateway) -> None:
         self._gateway = self._gateways[self._gateways.index(gateway) - 1]

@@ -12,7 +12,10 @@ It is a stored format, because a shim outlives the agent that started it, and th
     cpus          written by the agent: the threads that the job could use now
     finished      made by the job, to say that its work is done
     polls         made by the job, when it first calls should_stop()
-    own/          has those two in their place, if the job has an account of its own
+    requeue       made by the job, to go on in a new attempt
+    own/          has those three in their place, if the job has an account of its own; its script and socket
+    contained.json  written once its container has started
+    samples       written by the agent: its progress and use over time
     exit.json     written once nothing of the job is alive
     settled       the ledger has the exit, so only the output is still wanted
     log.N         the output from byte N on
@@ -42,6 +45,7 @@ class Brief(Struct, frozen=True, kw_only=True):
 
     For a tenant, `card_mib` is its card's memory, of which a restore leaves `margin_mib` free. Its turns last
     `turn_s` while there is no plan. Without an `account` it runs as the agent's. It was ordered at `seq`.
+    Its snapshot is unpacked from `code_file` into `code_dir`. Its container also sees the `mounts`.
     """
 
     format: int = 1
@@ -61,10 +65,14 @@ class Brief(Struct, frozen=True, kw_only=True):
     pipeline_dir: str | None = None
     account: Account | None = None
     seq: int = 0
+    code_file: str | None = None
+    code_dir: str | None = None
+    docker: str = ""
+    mounts: tuple[str, ...] = ()
 
     @property
     def directories(self) -> set[str]:
-        return {self.checkpoint_dir, self.pipeline_dir or self.checkpoint_dir}
+        return set(filter(None, (self.checkpoint_dir, self.pipeline_dir, self.code_dir)))
 
 
 class Status(Struct, frozen=True):
@@ -80,6 +88,13 @@ class Outgrown(Struct, frozen=True):
     used_mib: int
 
 
+class Contained(Struct, frozen=True):
+    """The first process of its container, which is no descendant of the shim."""
+
+    pid: int
+    born: int
+
+
 class MemberDir:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -90,7 +105,14 @@ class MemberDir:
         self.gate = path / "gate"
         self.cpus = path / "cpus"
         self.own = path / "own"
+        self.socket = self.own / "socket"
+        self.samples = path / "samples"
         self.shim_log = path / "shim.log"
+
+    @property
+    def job(self) -> int | None:
+        number = self.key.partition(".")[0]
+        return int(number) if number.isdecimal() else None
 
     @property
     def shim_alive(self) -> bool:
@@ -108,7 +130,7 @@ class MemberDir:
             return None
 
     def write(
-        self, value: Brief | Status | Stop | MakeWay | Outgrown | Exit, *, durable: bool = False
+        self, value: Brief | Status | Stop | MakeWay | Outgrown | Contained | Exit, *, durable: bool = False
     ) -> None:
         write_atomically(self._file(type(value)), msgspec.json.encode(value), durable=durable)
 

@@ -3,12 +3,13 @@
 import os
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 from hostler.agent import control, emulator
 from hostler.agent.accounts import Account
 from hostler.agent.directory import MARK_VARIABLE, Brief, MemberDir
 from hostler.proto.cpus import Grant
-from hostler.proto.job import Gang
+from hostler.proto.job import Gang, Launch
 
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH")
 _THREAD_COUNTS = (
@@ -22,6 +23,9 @@ _THREAD_COUNTS = (
     "RAYON_NUM_THREADS",
     "TF_NUM_INTRAOP_THREADS",
 )
+
+# Programs for jobs: srun, scontrol and the terminal of `hostler shell`.
+TOOLS = Path(__file__).with_name("tools")
 
 # Without the second, rich draws nothing into a pipe until it is done. It draws Lightning's default bar.
 READABLE_OUTPUT = {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "1"}
@@ -62,10 +66,35 @@ def for_job(
         defaults |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
     if brief.pipeline_dir:
         ours["HOSTLER_PIPELINE_DIR"] = brief.pipeline_dir
+    if launch.script or launch.interactive:
+        ours["HOSTLER_TOOLS"] = str(TOOLS)
+    if launch.script:
+        ours |= _for_slurm(launch, node) | {"HOSTLER_REQUEUE_FILE": str(directory.marks(brief) / "requeue")}
+    if launch.interactive:
+        ours["HOSTLER_SOCKET"] = str(directory.socket)
+    if launch.image:
+        gpus = "" if brief.emulator_dir else ",".join(launch.gpus)
+        ours |= {"HOSTLER_PYTHON": "python3", "NVIDIA_VISIBLE_DEVICES": gpus or "void"}
+        del defaults["PWD"]
+        name = brief.account.name if brief.account else os.environ.get("USER", "hostler")
+        return {"HOME": "/var/tmp", "USER": name, "LOGNAME": name} | defaults | dict(asked) | ours
     if brief.emulator_dir:
         ours[emulator.DIR_VARIABLE] = brief.emulator_dir
         ours[emulator.GATE_VARIABLE] = str(directory.gate)
     return _of_the_account(brief.account) | defaults | dict(asked) | ours
+
+
+def _for_slurm(launch: Launch, node: str) -> dict[str, str]:
+    """tools/slurm.py adds those of the nodes and the tasks."""
+    values = {"JOB_ID": launch.job, "JOBID": launch.job, "JOB_NAME": launch.name, "JOB_USER": launch.user}
+    values |= {"CPUS_ON_NODE": launch.cpus or 1}
+    if launch.gpus:
+        values |= {"GPUS_ON_NODE": len(launch.gpus)}
+    if launch.attempt > 1:
+        values |= {"RESTART_COUNT": launch.attempt - 1}
+    if launch.array and launch.index is not None:
+        values |= {"ARRAY_JOB_ID": launch.array, "ARRAY_TASK_ID": launch.index}
+    return {f"SLURM_{name}": str(value) for name, value in values.items()} | {"SLURMD_NODENAME": node}
 
 
 def _of_the_account(account: Account | None) -> dict[str, str]:

@@ -36,6 +36,8 @@ def ended(brief: Brief, returncode: int, cause: Cause | None, out_of_grace: bool
     elif cause == "preempted":
         doubt = "" if code in (0, os.EX_TEMPFAIL) else ", so see in its log whether it saved"
         reason = f"it made way with exit code {code}{doubt}"
+    elif cause == "requeued":
+        reason = "it asked to be requeued"
     elif cause == "finished":
         reason = "exit code 0"
     elif cause == "cancelled":
@@ -53,9 +55,7 @@ def ended(brief: Brief, returncode: int, cause: Cause | None, out_of_grace: bool
     return Exit(cause, code, reason, time.time())
 
 
-def not_executed(brief: Brief, program: str, error: OSError) -> Exit:
-    if error.filename == brief.workdir:
-        return not_started(f"workdir {quoted(brief.workdir, 200)} on the node: {error.strerror}")
+def not_executed(program: str, error: OSError) -> Exit:
     name = quoted(program, 200)
     if error.errno == errno.ENOENT:
         hint = "; for a shell line, give the command as one string or use --shell" if " " in program else ""

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -55,7 +55,7 @@ class _Seen(NamedTuple):
 
 
 class GpuWatch:
-    def __init__(self, shim_pids: Callable[[], Collection[int]]) -> None:
+    def __init__(self, shim_pids: Callable[[], Mapping[int, int]]) -> None:
         self.gpus: list[Gpu] = []
         self.notes: list[str] = []
         self.driver_version: str | None = None
@@ -126,8 +126,7 @@ class GpuWatch:
             if pids_are_ours and sample.holders is not None:
                 # A process may have ended by now, so whose it was is remembered.
                 shims = {
-                    pid: shims.get(pid) or tree.ancestor_among(pid, self._shim_pids()) or 0
-                    for pid in sample.holders
+                    pid: shims.get(pid) or tree.shim_of(pid, self._shim_pids()) or 0 for pid in sample.holders
                 }
                 holding = _holding(sample, shims, began)
             ours_mib = sum(holding.mib.values()) if holding else None

@@ -12,6 +12,7 @@ import msgspec
 from hostler.agent import environment
 from hostler.agent.accounts import account_for, close_up, let_through, require_ours
 from hostler.agent.cgroups import Cgroup
+from hostler.agent.code import Downloads
 from hostler.agent.cpus.cores import Core
 from hostler.agent.cpus.layout import Place
 from hostler.agent.directory import Brief, MemberDir
@@ -34,6 +35,7 @@ class Launcher:
     broker: BrokerConfig
     config: AgentConfig
     on_news: Callable[[], None]
+    downloads: Downloads
     shims: Shims = field(default_factory=Shims)
 
     def brief(self, key: str, ledger: str, seq: int, launch: Launch, place: Place) -> Brief:
@@ -41,14 +43,17 @@ class Launcher:
         cards = [gpu for gpu in self.node.gpus if gpu.uuid in launch.gpus]
         emulated = any(gpu.emulated for gpu in cards)
         checkpoint_dir = str(self.checkpoint_root / ledger / str(launch.home or launch.job))
+        # The steps of a pipeline work in one copy.
+        code_home = launch.pipeline or launch.home or launch.job
+        code_dir = launch.snapshot and str(self.checkpoint_root / ledger / f"{code_home}-code")
         return Brief(
             ledger=ledger,
             launch=launch,
-            workdir=launch.workdir or checkpoint_dir,
+            workdir=code_dir or launch.workdir or checkpoint_dir,
             checkpoint_dir=checkpoint_dir,
             slots=place.slots,
             cores=place.cores,
-            cgroup=self.cgroup and self.cgroup.child(f"hostler-{key}"),
+            cgroup=self.cgroup.child(f"hostler-{key}") if self.cgroup and not launch.image else None,
             log_limit_mib=int(self.config.log_limit),
             emulator_dir=str(self.emulator_dir) if emulated else None,
             driver_timeout_s=float(self.config.driver_timeout),
@@ -57,6 +62,10 @@ class Launcher:
             turn_s=float(self.broker.turn),
             account=account_for(launch, self.config),
             seq=seq,
+            code_file=launch.snapshot and str(self.downloads.path(launch.snapshot)),
+            code_dir=code_dir,
+            docker=self.config.docker,
+            mounts=tuple(filter(None, map(str.strip, self.config.mounts.split(",")))),
             pipeline_dir=str(self.checkpoint_root / ledger / str(launch.pipeline))
             if launch.pipeline
             else None,
@@ -106,7 +115,9 @@ class Launcher:
                 close_up(self.checkpoint_root)
             members = directory.path.parent
             let_through(members.parent, members, directory.path, Path(brief.checkpoint_dir).parent)
-            brief.account.give(directory.marks(brief))
+            brief.account.give(directory.own)
+        elif brief.launch.script or brief.launch.interactive:
+            directory.own.mkdir(mode=0o700)
 
 
 def _listen(pipe: int, on_news: Callable[[], None]) -> None:

@@ -6,19 +6,20 @@ import math
 import os
 import shutil
 import signal
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
 from msgspec.structs import replace
 
-from hostler.agent import exits, output, tree
+from hostler.agent import containers, exits, output, tree
 from hostler.agent.accounts import NoAccountError
 from hostler.agent.cpus.keeper import Charge
 from hostler.agent.cpus.layout import Claim, Place, lay_out
-from hostler.agent.directory import Brief, MemberDir, Status
+from hostler.agent.directory import Brief, Contained, MemberDir, Status
 from hostler.agent.lateness import Lateness
 from hostler.agent.launcher import Launcher
 from hostler.agent.tenants.keeper import Lodger
@@ -47,6 +48,8 @@ class _Member:
     exit: Exit | None = None
     last_lines: str = ""
     grant: Grant | None = None
+    contained: Contained | None = None
+    removal: threading.Thread | None = None
 
     @property
     def has_cores(self) -> bool:
@@ -62,7 +65,8 @@ def unsettled(root: Path) -> list[MemberDir]:
 
 
 class Members:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, count: Callable[[str], None] = lambda _: None) -> None:
+        self._count = count
         self._root = root
         self._members: dict[str, _Member] = {}
         self._stirred: set[str] = set()
@@ -71,7 +75,7 @@ class Members:
         self._lateness = Lateness()
         self._fault = ("", -math.inf)
         self._laid_out: tuple[list[Claim], dict[str, Place]] = ([], {})
-        self.shim_pids: frozenset[int] = frozenset()
+        self.shim_pids: dict[int, int] = {}
         root.mkdir(mode=0o700, exist_ok=True)
         for directory in unsettled(root):
             if directory.shim_alive or directory.has_started or directory.read(Exit) is not None:
@@ -80,7 +84,7 @@ class Members:
                 )
                 if brief := self._members[directory.key].brief:
                     self._lateness.note(brief.ledger, brief.seq)
-                log.info("adopted", member=directory.key)
+                log.info("adopted", job=directory.job, member=directory.key)
             else:
                 shutil.rmtree(directory.path)  # its job never ran, so it can be ordered again
         self.refresh()
@@ -134,14 +138,21 @@ class Members:
             alive = directory.shim_alive
             exit = directory.read(Exit)
             member.status = directory.read(Status) or member.status
+            if member.brief and member.brief.launch.image:
+                member.contained = member.contained or directory.read(Contained)
             if exit or (not alive and (exit := self._clear_up_after_shim(member))):
                 self._end(member, exit)
-        self.shim_pids = frozenset(m.status.shim_pid for m in self._running() if m.status)
+        begun = [(m.status.shim_pid, m.contained) for m in self._running() if m.status]
+        self.shim_pids = {shim: shim for shim, _ in begun} | {
+            first.pid: shim for shim, first in begun if first
+        }
 
     def charges(self) -> dict[str, Charge]:
         """Those that are to be held to their cores. Until there are orders, each keeps what it has."""
         return {
-            member.directory.key: Charge(member.directory, member.status.shim_pid, member.brief, member.grant)
+            member.directory.key: Charge(
+                member.directory, member.status.shim_pid, member.brief, member.grant, member.contained
+            )
             for member in self._running()
             if self._orders and member.brief and member.status and member.has_cores
         }
@@ -206,14 +217,23 @@ class Members:
             self._end(member, exits.not_started("its stored environment is gone"))
         else:
             try:
+                snapshot = order.launch.snapshot
+                here = launcher.downloads.is_here(snapshot, order.key) if snapshot else True
+                if isinstance(here, str):
+                    return self._end(member, exits.not_started(here))
+                if not here:
+                    del self._members[order.key]  # it is ordered again
+                    return None
                 member.brief = launcher.brief(order.key, orders.ledger, orders.seq, order.launch, place)
                 on_news = functools.partial(self._stir, order.key, launcher)
                 launcher.start(member.directory, member.brief, order.grant, order.env, on_news)
-                log.info("started", member=order.key, job=order.launch.job, cores=member.brief.cores)
+                self._count("members_started")
+                log.info("started", job=order.launch.job, member=order.key, cores=member.brief.cores)
             except NoAccountError as error:
                 self._end(member, exits.not_started(str(error)))
             except OSError as error:
                 self._end(member, exits.node_fault(error))
+        return None
 
     def _stir(self, key: str, launcher: Launcher) -> None:
         self._stirred.add(key)
@@ -265,7 +285,9 @@ class Members:
         member.exit, member.last_lines = exit, output.last_lines(member.directory.path)
         if exit.cause == "node_fault":
             self._fault = (f"it could not start a job just now ({exit.reason})", time.monotonic())
-        log.info("ended", member=member.directory.key, reason=exit.reason)
+        if not exit.succeeded and exit.cause not in ("stopped", "preempted", "requeued"):
+            self._count("members_failed")
+        log.info("ended", job=member.directory.job, member=member.directory.key, reason=exit.reason)
 
     def _stop(self, member: _Member, stop: Stop) -> None:
         if member.exit or member.stop == stop:
@@ -288,6 +310,12 @@ class Members:
             tree.send(left, signal.SIGKILL)
             return None
         if cgroup and not cgroup.remove():
+            return None
+        if member.brief and member.brief.launch.image and member.removal is None:
+            member.removal = threading.Thread(target=containers.remove, args=(directory, member.brief))
+            member.removal.daemon = True
+            member.removal.start()
+        if member.removal and member.removal.is_alive():
             return None
         said = ""
         with contextlib.suppress(OSError, IndexError):

@@ -6,7 +6,7 @@ import re
 from collections import deque
 from pathlib import Path
 
-from hostler.proto.messages import LogChunk
+from hostler.proto.errands import LogChunk
 
 CHUNK_BYTES = 256 * 1024
 _SEGMENTS = 8

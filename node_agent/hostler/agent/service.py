@@ -11,19 +11,24 @@ import psutil
 import structlog
 from msgspec.structs import replace
 
-from hostler.agent import accounts, cgroups, joining, output, retention, setup
+from hostler.agent import accounts, cgroups, containers, joining, output, retention, setup
+from hostler.agent.code import Downloads
 from hostler.agent.cpus import cores
 from hostler.agent.cpus.keeper import Keeper
+from hostler.agent.errands import Errands
 from hostler.agent.gpus import GpuWatch
 from hostler.agent.health import Health
 from hostler.agent.launcher import Launcher
 from hostler.agent.members import LOOK_EVERY_S, Members
+from hostler.agent.samples import Sampler
 from hostler.agent.tenants.keeper import TenantKeeper
 from hostler.proto import subjects
 from hostler.proto.config import AgentConfig
 from hostler.proto.cpus import CpuControl
-from hostler.proto.labels import parse_labels
-from hostler.proto.messages import HEARTBEAT_S, LogChunk, MemberReport, Orders, ReadLog, Report
+from hostler.proto.errands import Code, Errand, Fetched, LogChunk, ReadLog
+from hostler.proto.job import OF_NEW_AGENTS
+from hostler.proto.labels import CAN, parse_labels
+from hostler.proto.messages import HEARTBEAT_S, MemberReport, Orders, Report
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import UserError
 from hostler.proto.tenants import IDLE_S, Plans
@@ -45,7 +50,7 @@ async def serve(process: Process) -> None:
     config = process.config.agent
     home = joining.home_of(config)
     agent_id = setup.claim(home)
-    members = Members(home / "members")
+    members = Members(home / "members", process.count)
     watch = GpuWatch(lambda: members.shim_pids)
     await watch.start(config, home, agent_id)
     containment = cgroups.find(config.containment)
@@ -53,6 +58,7 @@ async def serve(process: Process) -> None:
         raise UserError(f"agent.containment is {config.containment}, but there are {containment.note}")
     machine = cores.machine_cores()
     checkpoint_root = setup.checkpoint_root(config, home)
+    no_docker = containers.why_not(config.docker) if config.docker else "agent.docker is empty"
     node = NodeInfo(
         name=setup.node_name(config, home, bool(members.reports()) or members.busy),
         agent_id=agent_id,
@@ -65,8 +71,11 @@ async def serve(process: Process) -> None:
         address=await asyncio.to_thread(setup.address, process.config),
         storage=setup.storage(checkpoint_root),
         labels=parse_labels(config.labels),
+        abilities=tuple(CAN + field for field in OF_NEW_AGENTS if not (field == "image" and no_docker)),
     )
     notes = watch.notes + ([containment.note] if containment.note else [])
+    if no_docker and os.path.exists(config.docker):
+        notes.append(f"it runs no job with an image: {no_docker}")
     if node.cpus > len(machine):
         notes.append(f"its {node.cpus} cores map round onto {len(machine)} real ones")
     if os.geteuid() == 0 and config.run_as != "user":
@@ -88,9 +97,10 @@ async def serve(process: Process) -> None:
         broker=process.config.broker,
         config=config,
         on_news=bell.ring,
+        downloads=Downloads(home / "code"),
     )
     log.info("node", name=node.name, cpus=node.cpus, gpus=len(node.gpus), by=containment.name, notes=notes)
-    process.spawn(_prune(home / "members", config))
+    process.spawn(_prune(home / "members", launcher.downloads, config))
     await Agent(process, home, members, launcher, watch, tuple(notes), bell).run()
 
 
@@ -114,6 +124,8 @@ class Agent:
         self._bell = bell
         self._orders: Orders | None = None
         self._health = Health(launcher.node.address, bell.ring)
+        self._errands = Errands(home / "members")
+        self._sampler = Sampler()
         self._keeper = Keeper(watch.busy_s)
         self._tenants = TenantKeeper(home / "members", watch)
         weights = bool(launcher.cgroup and launcher.cgroup.cpu)
@@ -124,6 +136,8 @@ class Agent:
         await bus.listen(subjects.orders(name), Orders, self._on_orders)
         await bus.listen(subjects.plans(name), Plans, lambda plans, _: self._tenants.post(plans))
         await bus.answer(subjects.read_log(name), ReadLog, self._read_log, queue=self._node.agent_id)
+        await bus.answer(subjects.errands(name), Errand, self._run_errand, queue=self._node.agent_id)
+        await bus.listen(subjects.code(name), Code, self._on_code)
         self._process.spawn(self._explain_rejection())
         reported = None
         beat_at = cpu_percent = 0.0
@@ -132,7 +146,9 @@ class Agent:
             if orders := self._orders:
                 self._orders = None
                 self._members.obey(orders, self._launcher)
-            self._keeper.keep(self._members.charges())
+            for question in self._launcher.downloads.questions():
+                await bus.publish(subjects.want_code(name), question)
+            self._keeper.keep(charges := self._members.charges())
             self._tenants.look(self._members.lodgers())
             self._health.watch(self._members.replicas())
             members = self._members.reports(self._tenants.uses(), self._health.faults)
@@ -154,7 +170,10 @@ class Agent:
                     problem=problem,
                     notes=self._notes,
                     accounts=True,
+                    vitals=self._process.vitals(),
                 )
+                if beat:
+                    self._sampler.note(charges, report, time.time())
                 await bus.publish(subjects.report(name), report)
             if self._members.in_flux > _BURST:
                 await asyncio.sleep(_GATHER_S)
@@ -168,6 +187,14 @@ class Agent:
             # Late ones must not push aside those that wait to be obeyed.
             self._orders = max(orders, self._orders or orders, key=lambda each: each.seq)
             self._bell.ring()
+
+    def _on_code(self, code: Code, _: str) -> None:
+        self._launcher.downloads.receive(code)
+        self._bell.ring()
+
+    async def _run_errand(self, errand: Errand) -> Fetched | None:
+        ours = self._process.is_ready and _MEMBER_KEY.fullmatch(errand.key)
+        return await self._errands.run(errand) if ours else None
 
     async def _explain_rejection(self) -> None:
         await asyncio.sleep(_ACCEPTED_WITHIN_S)
@@ -202,7 +229,8 @@ def _newsworthy(member: MemberReport) -> object:
     return replace(member, progress=None, tenant=None, run_s=None), rated, tenant
 
 
-async def _prune(root: Path, config: AgentConfig) -> None:
+async def _prune(root: Path, downloads: Downloads, config: AgentConfig) -> None:
     while True:
         await asyncio.to_thread(retention.prune, root, config.log_total, config.log_retention, time.time())
+        await asyncio.to_thread(downloads.prune)
         await asyncio.sleep(_PRUNE_EVERY_S)

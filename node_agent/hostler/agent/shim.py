@@ -22,7 +22,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from hostler.agent import control, exits, tree
+from hostler.agent import containers, control, exits, tree
 from hostler.agent.directory import Brief, MemberDir, Outgrown, Status
 from hostler.agent.execute import HANDLED, execute
 from hostler.agent.output import CHUNK_BYTES, OutputWriter
@@ -42,6 +42,8 @@ _FIRST_LOOK_S = 0.1
 _DRAIN_READS = 8
 _WAIT_THAT_COUNTS_S = 1.0
 _LONGEST_EXTENSION_S = 3600.0
+# A job that asks for it has saved already, and may wait to be killed, as Lightning does.
+_REQUEUES_WITHIN_S = 10.0
 
 
 class Shim:
@@ -60,7 +62,7 @@ class Shim:
         self._selector = selectors.DefaultSelector()
         self._control: control.Control | None = None
         self._tenancy = Tenancy(directory, brief, self._tell_agent) if brief.card_mib else None
-        self._body = self._tenancy or Body(brief)
+        self._body = self._tenancy or Body(directory, brief)
         self._suspender = Suspender(self._body, brief.cgroup, directory.ring)
         self._away_s = 0.0
         # The newest question whether it will make way, until when it may take, and the newest refusal.
@@ -109,7 +111,7 @@ class Shim:
         if self._tenancy and (exit := self._await_room(self._tenancy)):
             return exit
         try:
-            child = execute(self._brief, env, self._job_output)
+            child = execute(self._directory, self._brief, env, self._job_output)
         except OSError as error:
             return exits.node_fault(error)
         self._pid = child.pid
@@ -127,7 +129,7 @@ class Shim:
         if self._cause is None and self._brief.cgroup and self._brief.cgroup.oom_kills():
             self._cause = "out_of_memory"
         self._finish_output()
-        if exit := child.failure():
+        if (exit := child.failure()) and self._cause != "preempted":
             return exit
         succeeded = ended_itself and self._returncode == 0
         if self._cause is None and not succeeded and (exit := self._mishap()):
@@ -179,12 +181,17 @@ class Shim:
     def _final_cause(self, ended_itself: bool) -> Cause | None:
         """Exit code 0 does not mean that a job is done, if it knew that it was to make way."""
         cause = self._cause
+        if cause in (None, "time_limit") and self._asks_to_be_requeued():
+            return "requeued"
         if cause is None and self._control and self._control.told:
             cause = "time_limit" if self._stop_cause == "time_limit" else "preempted"
         elif cause is None and not ended_itself:
             cause = self._stop_cause
         said_so = self._returncode == 0 and os.path.lexists(self._marks / "finished")
         return "finished" if said_so and cause in (None, "preempted") else cause
+
+    def _asks_to_be_requeued(self) -> bool:
+        return self._launch.script and os.path.lexists(self._marks / "requeue")
 
     def _watch(self) -> None:
         """Returns when the command has ended, or when it is time to kill it."""
@@ -224,6 +231,8 @@ class Shim:
             self._begin_stop("preempted" if stop.requeue else "stopped", stop)
         if self._signalled and self._cause is None:
             self._begin_stop(self._signalled, Stop("SIGTERM", self._launch.stop.grace_s))
+        if self._stop_cause != "requeued" and self._asks_to_be_requeued():
+            self._begin_stop("requeued", Stop("SIGTERM", min(_REQUEUES_WITHIN_S, self._launch.stop.grace_s)))
         # The time limit also holds for a member that is only given time because another has gone.
         unhurried = self._cause is None and self._stop_cause in (None, "stopped")
         rested_s = self._tenancy.rested_s if self._tenancy else 0.0
@@ -327,6 +336,8 @@ class Shim:
             tree.send(tree.descendants(), signal.SIGKILL)
             if select.select([self._wake], [], [], 0.05)[0]:
                 os.read(self._wake, 4096)
+        if self._launch.image:
+            containers.remove(self._directory, self._brief)
 
     def _reap(self) -> bool:
         """Whether any child is left."""

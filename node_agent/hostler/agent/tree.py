@@ -5,13 +5,13 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
 from hostler.agent.cgroups import Cgroup
-from hostler.agent.directory import MARK_VARIABLE
+from hostler.agent.directory import MARK_VARIABLE, Contained
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
 _STOPS_WITHIN_S = 2.0
@@ -51,11 +51,22 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def ancestor_among(pid: int, candidates: Container[int]) -> int | None:
+def born(process: psutil.Process) -> int:
+    """In ticks since the boot, which setting the clock does not move."""
+    return int(Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b") ")[2].split()[19])
+
+
+def in_container(contained: Contained | None) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error, OSError):
+        if contained and born(first := psutil.Process(contained.pid)) == contained.born:
+            return [first, *first.children(recursive=True)] if is_alive(first) else []
+    return []
+
+
+def shim_of(pid: int, shims: Mapping[int, int]) -> int | None:
+    """`shims` gives each for itself, and for the first process of its container."""
     with contextlib.suppress(psutil.Error):
-        return next(
-            (parent.pid for parent in psutil.Process(pid).parents() if parent.pid in candidates), None
-        )
+        return next((shims[each.pid] for each in psutil.Process(pid).parents() if each.pid in shims), None)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Values that are too large for one message, by name: snapshots, and the volumes of the archive."""
+"""Values that are too large for one message, by name: snapshots, the archive's volumes, and jobs' code."""
 
 from msgspec import Struct
 from nats.js import api
@@ -7,7 +7,7 @@ from hostler.bus.connection import Bus
 from hostler.bus.store import Store
 from hostler.proto import limits
 
-_CHUNK_BYTES = limits.MESSAGE_BYTES // 2
+CHUNK_BYTES = limits.MESSAGE_BYTES // 2
 
 
 class Chunk(Struct, frozen=True):
@@ -27,14 +27,26 @@ class Blobs:
         await self._store.ensure()
 
     async def put(self, name: str, data: bytes) -> None:
-        starts = range(0, max(1, len(data)), _CHUNK_BYTES)
+        starts = range(0, max(1, len(data)), CHUNK_BYTES)
         for number, start in reversed(list(enumerate(starts))):
-            await self._store.put(f"{name}.{number}", Chunk(data[start : start + _CHUNK_BYTES], len(starts)))
+            await self.put_chunk(name, number, Chunk(data[start : start + CHUNK_BYTES], len(starts)))
+
+    async def put_chunk(self, name: str, number: int, chunk: Chunk) -> None:
+        await self._store.put(f"{name}.{number}", chunk)
+
+    async def chunk(self, name: str, number: int) -> Chunk | None:
+        return await self._store.get(f"{name}.{number}")
+
+    async def has(self, name: str) -> bool:
+        return await self.chunk(name, 0) is not None
+
+    async def stored_bytes(self) -> int:
+        return await self._store.stored_bytes()
 
     async def get(self, name: str) -> bytes | None:
         chunks: list[Chunk] = []
         while not chunks or len(chunks) < chunks[0].of:
-            if (chunk := await self._store.get(f"{name}.{len(chunks)}")) is None:
+            if (chunk := await self.chunk(name, len(chunks))) is None:
                 return None
             chunks.append(chunk)
         return b"".join(chunk.data for chunk in chunks)
@@ -55,3 +67,8 @@ def snapshots(bus: Bus) -> Blobs:
 
 def archive(bus: Bus) -> Blobs:
     return Blobs(bus, "archive")
+
+
+def code(bus: Bus) -> Blobs:
+    """The snapshots of working directories that jobs were submitted with."""
+    return Blobs(bus, "code")

@@ -133,11 +133,12 @@ class Bus:
 
     def require_room(self, least_mib: int = _LEAST_DISK_MIB) -> None:
         """Before anything is stored. A server that has met a full disk may hang until it is restarted."""
-        if self._ledger_dir:
-            with as_bus_errors("bus.ledger_dir"):
-                free_mib = shutil.disk_usage(self._ledger_dir).free >> 20
-            if free_mib < least_mib:
-                raise DiskFullError(f"the ledger's disk has under {format_size(least_mib)} free")
+        if (free_mib := self.free_mib()) is not None and free_mib < least_mib:
+            raise DiskFullError(f"the ledger's disk has under {format_size(least_mib)} free")
+
+    def free_mib(self) -> int | None:
+        with as_bus_errors("bus.ledger_dir"):
+            return shutil.disk_usage(self._ledger_dir).free >> 20 if self._ledger_dir else None
 
     async def publish(self, subject: str, message: object) -> None:
         """Sends what is repeated anyway, so nothing is done about a failure."""
@@ -149,7 +150,9 @@ class Bus:
             if self.connected:
                 log.error("message not sent", subject=subject, error=str(error))
 
-    async def listen(self, subject: str, kind: type[T], handle: Callable[[T, str], None]) -> None:
+    async def listen(
+        self, subject: str, kind: type[T], handle: Callable[[T, str], None], queue: str = ""
+    ) -> None:
         """Calls `handle(message, subject)`, and never replies."""
 
         async def receive(raw: Msg) -> None:
@@ -160,7 +163,7 @@ class Bus:
             else:
                 handle(message, raw.subject)
 
-        await self.client.subscribe(subject, cb=receive, pending_bytes_limit=_PENDING_BYTES)
+        await self.client.subscribe(subject, queue=queue, cb=receive, pending_bytes_limit=_PENDING_BYTES)
 
     async def answer(
         self, subject: str, kind: Any, handle: Callable[[Any], Awaitable[object]], queue: str = "one"
@@ -193,6 +196,24 @@ class Bus:
         with as_bus_errors(subject):
             reply = await self.client.request(subject, checked_size(encode(message)), timeout=timeout_s)
             return decode(reply.data, kind)
+
+    async def ask_all(self, subject: str, kind: type[T], within_s: float) -> list[T]:
+        """The answers that come in that time."""
+        answers: list[T] = []
+
+        async def receive(raw: Msg) -> None:
+            with contextlib.suppress(DecodeError):
+                answers.append(decode(raw.data, kind))
+
+        self.require_connection()
+        with as_bus_errors(subject):
+            subscription = await self.client.subscribe(inbox := self.client.new_inbox(), cb=receive)
+            try:
+                await self.client.publish(subject, encode(None), reply=inbox)
+                await asyncio.sleep(within_s)
+            finally:
+                await subscription.unsubscribe()
+        return answers
 
     async def answer_pings(self, service: str) -> None:
         async def pong(_: None) -> bool:

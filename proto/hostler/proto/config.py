@@ -16,6 +16,7 @@ from hostler.proto.node import NODE_NAME
 from hostler.proto.problems import RefusedError, UserError
 from hostler.proto.text import quoted, suggest
 from hostler.proto.units import format_duration, format_size, parse_duration, parse_size
+from hostler.proto.urls import parse_url
 
 CpuPolicy = Literal["adaptive", "shared", "even", "static"]
 
@@ -60,6 +61,7 @@ class GatewayConfig(Struct, frozen=True):
     token_file: str = ""
     max_requests: Annotated[int, Meta(ge=1)] = 512
     user_rate: Annotated[int, Meta(ge=1)] = 100
+    snapshots_total: Mib = Mib(4096)
 
 
 class AdmissionConfig(Struct, frozen=True):
@@ -67,6 +69,7 @@ class AdmissionConfig(Struct, frozen=True):
     default_grace: Seconds = Seconds(30)
     max_pending: Annotated[int, Meta(ge=1)] = 200_000
     max_per_user: Annotated[int, Meta(ge=1)] = 50_000
+    webhooks: Annotated[str, Meta(title="URLs with commas between them")] = ""
 
 
 class HistoryConfig(Struct, frozen=True):
@@ -115,6 +118,10 @@ class AgentConfig(Struct, frozen=True):
     containment: Literal["auto", "cgroup2", "cgroup1", "subreaper"] = "auto"
     run_as: Literal["auto", "user", "agent"] = "auto"
     allow_root: bool = False
+    docker: str = "/var/run/docker.sock"
+    mounts: Annotated[
+        str, Meta(pattern=r"^(?:/[^,]+(?:, ?/[^,]+)*)?\Z", title="paths such as /data,/scratch")
+    ] = ""
     checkpoint_root: str = ""
     suspend: bool = True
     driver_timeout: Seconds = Seconds(10)
@@ -185,6 +192,8 @@ def replace(config: Config, name: str, value: object) -> Config:
         parsed = _parse(value, SETTINGS[name])
         if name == "agent.labels":
             parse_labels(parsed)
+        for url in parsed.replace(",", " ").split() if name == "admission.webhooks" else ():
+            parse_url(url)
     except ValueError as error:
         raise UserError(f"{name}: {error}") from None
     if name in _LEAST and parsed < (least := _LEAST[name]):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from hostler.proto.job import Answer, Exit, JobSpec, JobState, MakeWay, Member, Progress, Stop
 from hostler.proto.node import NodeInfo
 
-FORMAT = 3
+FORMAT = 4
 
 
 class Submitted(Struct, frozen=True, tag="submitted"):
@@ -57,6 +57,21 @@ class Fired(Struct, frozen=True, tag="fired"):
 class Rerun(Struct, frozen=True, tag="rerun"):
     job: int
     by: str
+
+
+class OnHold(Struct, frozen=True, tag="on_hold"):
+    """Nothing of the entry is to start or, unless `on`, it may again."""
+
+    job: int
+    by: str
+    on: bool
+
+
+class Notified(Struct, frozen=True, tag="notified"):
+    """The entry's webhook has taken the news of its end or, with a `fault`, is given up on."""
+
+    job: int
+    fault: str | None = None
 
 
 class QuotaSet(Struct, frozen=True, tag="quota_set"):
@@ -267,7 +282,7 @@ class Evacuated(Struct, frozen=True, tag="evacuated"):
         return f"zone {self.zone}" if self.zone else f"node {self.node}"
 
 
-Change = CancelRequested | Scaled | Fired | Rerun
+Change = CancelRequested | Scaled | Fired | Rerun | OnHold | Notified
 Upkeep = QuotaSet | TokenIssued | TokenRevoked | NodeSet | Archived | Expired
 Request = Submitted | Change | Upkeep
 Fact = NodeJoined | NodeFellSilent | Launched | Progressed | Answered | Exited | Checked | Idled

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hostler.proto.groups import ArraySpec, Check, ScheduleSpec, ServiceSpec
 from hostler.proto.labels import Constraint
@@ -14,6 +15,11 @@ from hostler.proto.request import OnNodeLoss, Preempt
 
 # How a member can be counted on to give its room back. One that is suspended keeps its RAM.
 Yields = Literal["suspend", "requeue"] | None
+
+# The text of a script travels and is stored under this name, with the job's variables.
+SCRIPT_VARIABLE = "HOSTLER_SCRIPT"
+# A job with one of these fields goes only to an agent that says that it can honour it.
+OF_NEW_AGENTS = ("script", "snapshot", "output", "error", "interactive", "image")
 
 
 class JobState(StrEnum):
@@ -68,6 +74,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     `after` are the ids that it waits for. In a step, they are the positions of earlier steps.
     A job of the `kind` "service" is one replica. With `named_roles`, every member has a port of its own.
     One that is `personal` came with a user's own token, and not with the cluster's.
+    Those of `after` that are in `after_any` need only end. With a `script`, its text is kept among the
+    variables. `snapshot` and `webhook` are references, as `env_ref` is. With `hold`, it begins on hold.
     """
 
     name: str
@@ -94,10 +102,25 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     schedule: ScheduleSpec | None = None
     on_node_loss: OnNodeLoss = "wait"
     personal: bool = False
+    after_any: tuple[int, ...] = ()
+    hold: bool = False
+    script: bool = False
+    snapshot: str | None = None
+    image: str | None = None
+    output: str | None = None
+    error: str | None = None
+    interactive: bool = False
+    webhook: str | None = None
 
     @property
     def env_refs(self) -> set[str]:
-        return {spec.env_ref for spec in (self, *self.steps) if spec.env_ref}
+        """All that is stored for it beside the ledger."""
+        specs = (self, *self.steps)
+        return {ref for spec in specs for ref in (spec.env_ref, spec.snapshot, spec.webhook) if ref}
+
+    def for_a_part(self) -> "JobSpec":
+        """Without what the group itself has seen to."""
+        return replace(self, after=(), after_any=(), hold=False)
 
 
 class Member(Struct, frozen=True, kw_only=True):
@@ -194,6 +217,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     """All that an agent needs to start one member, but for its variables.
 
     `home` names its checkpoint directory, if that is not the job's own, and `pipeline` the one of all steps.
+    A task has its `index` in an `array`.
     """
 
     job: int
@@ -219,6 +243,15 @@ class Launch(Struct, frozen=True, kw_only=True):
     check: Check | None = None
     user: str = ""
     personal: bool = False
+    name: str = ""
+    array: int | None = None
+    index: int | None = None
+    script: bool = False
+    snapshot: str | None = None
+    image: str | None = None
+    output: str | None = None
+    error: str | None = None
+    interactive: bool = False
 
 
 Cause = Literal[
@@ -233,6 +266,7 @@ Cause = Literal[
     "port_taken",  # not started, as a port of its gang was in use
     "lost",
     "preempted",  # it made way, whatever its exit code, and goes on in a new attempt
+    "requeued",  # it asked to go on in a new attempt
     "finished",  # exit code 0, and it said that its work is done, so no preemption undoes that
 ]
 

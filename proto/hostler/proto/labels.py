@@ -11,6 +11,8 @@ from hostler.proto.text import quoted
 ZONE = "zone"
 # Every node has this one, with its name.
 NODE = "node"
+# An agent says that it can honour a job's field by a label of this form, which no user can give.
+CAN = "can:"
 
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,62}"
 _LABEL = re.compile(rf"({_WORD}) *= *({_WORD})")
@@ -27,6 +29,10 @@ class Constraint(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.label}{'!' * self.negated}={'|'.join(self.values)}"
+
+
+def needing(field: str) -> Constraint:
+    return Constraint(CAN + field, ("yes",))
 
 
 def parse_labels(text: str) -> dict[str, str]:

@@ -4,6 +4,8 @@ BODY_BYTES = 256 * 1024
 NESTING = 8
 COMMAND_BYTES = 32 * 1024
 ENV_BYTES = 64 * 1024
+SCRIPT_BYTES = 64 * 1024
+URL_CHARS = 2048
 NAME_CHARS = 128
 PATH_CHARS = 4096
 IDEMPOTENCY_KEY_CHARS = 255
@@ -11,6 +13,8 @@ GPUS = 1024
 CPUS = 65536
 EPOCHS = 1_000_000_000
 RETRIES = 100
+# A job that asks to be requeued after so many has failed.
+ATTEMPTS = 1000
 GANG_NODES = 256
 ROLES = 16
 STEPS = 100
@@ -39,6 +43,12 @@ GRACE_S = 86400
 PAGE_JOBS = 1000
 POLL_S = 60
 TAIL_LINES = 10_000
+
+# A snapshot of a working directory: packed, unpacked, and for how long after its upload a job may name it.
+SNAPSHOT_BYTES = 128 << 20
+SNAPSHOT_UNPACKED_BYTES = 1 << 30
+SNAPSHOT_FILES = 100_000
+SNAPSHOT_NAMED_WITHIN_S = 1800
 
 # With these, all offers fit one message, and so do a node's orders and its report.
 NODES = 4096

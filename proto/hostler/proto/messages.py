@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from hostler.proto.cpus import CpuControl, CpuUse, Grant
 from hostler.proto.events import NodeAction
-from hostler.proto.job import Answer, Exit, Launch, MakeWay, Progress, Stop
+from hostler.proto.job import Answer, Exit, JobSpec, Launch, MakeWay, Progress, Stop
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import Refusal
 from hostler.proto.tenants import TenantUse
@@ -40,9 +40,10 @@ class Submit(Struct, frozen=True, tag=True):
     after_seq: int
     body: bytes
     key: str | None = None
+    dry_run: bool = False
 
 
-What = Literal["cancel", "scale", "rerun", "quota", "issue", "revoke"] | NodeAction
+What = Literal["cancel", "scale", "rerun", "hold", "release", "quota", "issue", "revoke"] | NodeAction
 
 
 class Change(Struct, frozen=True, tag=True):
@@ -60,11 +61,12 @@ class Change(Struct, frozen=True, tag=True):
 
 
 class Admitted(Struct, frozen=True, tag=True):
-    """The request has taken effect once a follower has reached `seq`."""
+    """The request has taken effect once a follower has reached `seq`. A dry run gives only the `spec`."""
 
     job: int
     seq: int
     replayed: bool = False
+    spec: JobSpec | None = None
 
 
 class NotAdmitted(Struct, frozen=True, tag=True):
@@ -103,6 +105,13 @@ class ExplainRank(Struct, frozen=True):
     job: int
 
 
+class ExplainStart(Struct, frozen=True):
+    """Asks placement for the prospect of a job or, with `spec`, of one that is not submitted."""
+
+    job: int
+    spec: JobSpec | None = None
+
+
 class Offers(Struct, frozen=True):
     """By node and GPU index, the MiB that its tenants may add up to, those already there included.
 
@@ -124,6 +133,21 @@ class Waits(Struct, frozen=True):
     others: str | None = None
     blocker: int | None = None
     own: dict[int, str] = {}
+
+
+class Vitals(Struct, frozen=True, array_like=True):
+    """Of one process. It has `counted` these things since it started."""
+
+    started_at: float
+    cpu_s: float
+    rss_bytes: int
+    counted: dict[str, float]
+
+
+class ServiceVitals(Struct, frozen=True):
+    service: str
+    process: str
+    vitals: Vitals
 
 
 # Placement and agents
@@ -204,27 +228,8 @@ class Report(Struct, frozen=True, kw_only=True, dict=True):
     problem: str | None = None
     notes: tuple[str, ...] = ()
     accounts: bool = False
+    vitals: Vitals | None = None
 
     @cached_property
     def faulty(self) -> tuple[str, ...]:
         return tuple([uuid for uuid, use in self.gpus.items() if use.fault])
-
-
-# Gateway and agents
-
-
-class ReadLog(Struct, frozen=True):
-    """Output from `offset` on or, with `tail`, from that many lines before the end."""
-
-    key: str
-    offset: int = 0
-    tail: int | None = None
-
-
-class LogChunk(Struct, frozen=True, kw_only=True):
-    """`data` begins at `offset`: later than asked, if output was dropped. `size` is all output so far."""
-
-    found: bool = True
-    offset: int = 0
-    data: bytes = b""
-    size: int = 0

@@ -39,7 +39,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     """`agent_id` tells two machines apart that were given one name.
 
     `address` is where the other members of a gang reach it. Nodes with one `storage` see the same
-    checkpoint directories.
+    checkpoint directories. `abilities` are its labels that begin with `labels.CAN`.
     """
 
     name: Annotated[str, Meta(pattern=NODE_NAME)]
@@ -52,13 +52,14 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     address: str = "127.0.0.1"
     storage: str = ""
     labels: dict[str, str] = {}
+    abilities: tuple[str, ...] = ()
 
     @property
     def zone(self) -> str | None:
         return self.labels.get(ZONE)
 
     def label(self, name: str) -> str | None:
-        return self.name if name == NODE else self.labels.get(name)
+        return self.name if name == NODE else "yes" if name in self.abilities else self.labels.get(name)
 
     def meets(self, constraints: Iterable[Constraint]) -> bool:
         return all((self.label(each.label) in each.values) != each.negated for each in constraints)

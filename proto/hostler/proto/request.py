@@ -16,6 +16,9 @@ TokenRole = Literal["user", "admin"]
 
 _Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
 _NAME = f"text of 1 to {limits.NAME_CHARS} characters"
+_FileName = Annotated[str, Meta(min_length=1, max_length=limits.PATH_CHARS)]
+_FILE_NAME = f"a file's name of at most {limits.PATH_CHARS} characters"
+_FLAG = "true or false"
 _SIZE = "a size such as 16GiB"
 _DURATION = "a duration such as 90s, 2h30m or 1-12:00:00"
 _SIGNAL = "a signal's name, such as SIGTERM or USR1"
@@ -95,6 +98,21 @@ class Policies(TypedDict, total=False):
             title="wait or requeue",
             description="If its node falls silent: wait, or requeue at the risk of running twice.",
         ),
+    ]
+    image: Annotated[
+        str,
+        Meta(
+            pattern=r"^[A-Za-z0-9][A-Za-z0-9._/:@-]{0,511}$",
+            title="the name of an image, such as pytorch/pytorch:latest",
+            description="Runs it in a Docker container of this image.",
+        ),
+    ]
+    output: Annotated[
+        _FileName,
+        Meta(title=_FILE_NAME, description="A file for a copy of its output, as in logs/%x-%j.out."),
+    ]
+    error: Annotated[
+        _FileName, Meta(title=_FILE_NAME, description="A file for its standard error, in place of output.")
     ]
     time_zone: Annotated[
         _Name,
@@ -187,6 +205,37 @@ class JobOptions(StepOptions, total=False):
             description="What cron does while the last run has not ended: skip, queue, replace or allow.",
         ),
     ]
+    after_any: Annotated[
+        int | str | list[int | str],
+        Meta(title="a list of job ids", description="The jobs that must end first, in whatever way."),
+    ]
+    hold: Annotated[bool, Meta(title=_FLAG, description="Keeps it from starting until it is released.")]
+    webhook: Annotated[
+        str,
+        Meta(
+            max_length=limits.URL_CHARS,
+            title=f"a URL of at most {limits.URL_CHARS} characters",
+            description="A URL that is told when it ends. The admin must have allowed it.",
+        ),
+    ]
+    snapshot: Annotated[
+        str,
+        Meta(
+            pattern=r"^[0-9]{1,12}-[0-9a-f]{32}$",
+            title="the id that POST /v1/snapshots gave",
+            description="Files that were uploaded. It runs in a copy of them, in place of a workdir.",
+        ),
+    ]
+    script: Annotated[
+        str,
+        Meta(
+            title="the text of a script",
+            description="Runs in place of the command's first word, with Slurm's variables and srun.",
+        ),
+    ]
+    interactive: Annotated[
+        bool, Meta(title=_FLAG, description="Lets its user reach what it serves at $HOSTLER_SOCKET.")
+    ]
 
 
 class JobRequest(JobOptions, total=False):
@@ -205,7 +254,7 @@ class QuotaRequest(TypedDict, total=False):
         _Name, Meta(title=_NAME, description="The user who may have no more, or * for each user.")
     ]
     gpus: Annotated[int, _whole(0, limits.GPUS * limits.NODES, "How many.")]
-    remove: Annotated[bool, Meta(title="true or false", description="Takes the quota away.")]
+    remove: Annotated[bool, Meta(title=_FLAG, description="Takes the quota away.")]
 
 
 class TokenRequest(TypedDict, total=False):
@@ -239,5 +288,5 @@ class CancelRequest(TypedDict, total=False):
     signal: Annotated[str, Meta(title=_SIGNAL, description="What the job is sent. The default is SIGTERM.")]
     grace: Annotated[str, Meta(title=_DURATION, description="The time until SIGKILL, if not the job's own.")]
     force: Annotated[
-        bool, Meta(title="true or false", description="Give the job up if its node is silent, unconfirmed.")
+        bool, Meta(title=_FLAG, description="Give the job up if its node is silent, unconfirmed.")
     ]

@@ -14,6 +14,8 @@ ADMISSION = "hostler.admission"
 EXPLAIN_RANK = "hostler.explain.rank"
 EXPLAIN_CPUS = "hostler.explain.cpus"
 EXPLAIN_SHARE = "hostler.explain.share"
+EXPLAIN_START = "hostler.explain.start"
+VITALS = "hostler.vitals"
 RANKING = "hostler.advice.ranking"
 OFFERS = "hostler.advice.offers"
 WAITS = "hostler.advice.waits"
@@ -57,3 +59,15 @@ def plans(node: str) -> str:
 
 def read_log(node: str) -> str:
     return f"hostler.to.{node}.log"
+
+
+def errands(node: str) -> str:
+    return f"hostler.to.{node}.errand"
+
+
+def want_code(node: str) -> str:
+    return f"hostler.from.{node}.want"
+
+
+def code(node: str) -> str:
+    return f"hostler.to.{node}.code"

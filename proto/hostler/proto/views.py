@@ -167,6 +167,91 @@ class Job(Struct, frozen=True, kw_only=True):
     time_zone: str | None = None
     next_run_at: datetime | None = None
     on_node_loss: str = "wait"
+    on_hold_by: str | None = None
+    image: str | None = None
+    snapshot: bool = False
+    output: str | None = None
+    interactive: bool = False
+
+
+class Change(Struct, frozen=True):
+    """With these `fields`, a job would start now. A null is a field left out."""
+
+    fields: dict[str, int | str | list[str] | None]
+    reason: str
+
+
+class Estimate(Struct, frozen=True, kw_only=True):
+    """A time is null if it cannot be told. Its reason then says why not, and otherwise what it rests on."""
+
+    start_at: datetime | None = None
+    start_reason: str
+    finish_at: datetime | None = None
+    finish_reason: str
+
+
+class Prospect(Struct, frozen=True, kw_only=True):
+    """`job` is null for a dry run. A job that waits would start now with any one of the `changes`."""
+
+    job: int | None
+    reason: str
+    starts_now: bool = False
+    changes: list[Change] = []
+    advice: str | None = None
+    estimate: Estimate
+
+
+class QueuedJob(Struct, frozen=True):
+    """`place` counts from 1, among all that wait for room. It is null for any other job."""
+
+    place: int | None
+    job: Job
+
+
+class Queue(Struct, frozen=True):
+    """`total` is the number that match, and `states` counts all unfinished jobs."""
+
+    jobs: list[QueuedJob]
+    total: int
+    states: dict[str, int]
+
+
+class Sample(Struct, frozen=True, kw_only=True):
+    """Of one member. `cores` are those that it used, and `progress` is from 0 to 1."""
+
+    at: datetime
+    attempt: int
+    member: int
+    progress: float | None
+    cores: float | None
+    gpu_percent: float | None
+    gpu_memory_mib: float | None
+
+
+class Samples(Struct, frozen=True):
+    """The nodes that are `missing` did not answer, or no longer have them."""
+
+    samples: list[Sample]
+    missing: list[str]
+
+
+class File(Struct, frozen=True, kw_only=True):
+    """`kind` is "file", "directory", "link", or "other" for what cannot be read. A link has a `target`."""
+
+    path: str
+    kind: str
+    size: int = 0
+    executable: bool = False
+    target: str | None = None
+
+
+class FilePage(Struct, frozen=True):
+    files: list[File]
+    next: str | None
+
+
+class Snapshot(Struct, frozen=True):
+    id: str
 
 
 class JobPage(Struct, frozen=True):
@@ -189,7 +274,7 @@ class JobEvents(Struct, frozen=True):
 class NodeGpu(Struct, frozen=True, kw_only=True):
     """What is booked comes from the ledger. What is used is measured, and null when it is not known.
 
-    While its tenants take turns of `turn_s`, none is away for over `most_wait_s`.
+    While its tenants take turns of `turn_s`, none is away for over `most_wait_s`. `jobs` have `users`.
     """
 
     index: int
@@ -211,6 +296,7 @@ class NodeGpu(Struct, frozen=True, kw_only=True):
     tenants: list[Tenant] = []
     turn_s: float | None = None
     most_wait_s: float | None = None
+    users: list[str] = []
 
 
 class Node(Struct, frozen=True, kw_only=True):

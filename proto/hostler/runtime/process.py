@@ -4,9 +4,12 @@ import argparse
 import asyncio
 import contextlib
 import gc
+import mmap
 import os
 import signal
+import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -16,7 +19,9 @@ import structlog
 import uvloop
 
 from hostler.bus.connection import SERVICE_USER, Bus
+from hostler.proto import subjects
 from hostler.proto.config import Config, LogConfig, load
+from hostler.proto.messages import ServiceVitals, Vitals
 from hostler.proto.problems import UserError
 
 log = structlog.get_logger()
@@ -39,6 +44,16 @@ class Process:
         self.bus = bus
         self.spawn = tasks.spawn
         self.is_ready = False
+        self._started_at = time.time()
+        self._counted: dict[str, float] = {}
+
+    def count(self, what: str, more: float = 1) -> None:
+        """gateway/metrics.py says what each name means."""
+        self._counted[what] = self._counted.get(what, 0) + more
+
+    def vitals(self) -> Vitals:
+        pages = int(Path("/proc/self/statm").read_bytes().split()[1])
+        return Vitals(self._started_at, time.process_time(), pages * mmap.PAGESIZE, self._counted)
 
     def ready(self) -> None:
         self.is_ready = True
@@ -103,6 +118,12 @@ async def _run(name: str, serve: Serve, user: str, config: Config) -> None:
     async def connected() -> None:
         async with Bus.open(config.bus, user, name) as bus:
             process = Process(config, bus, tasks)
+
+            async def tell_vitals(_: None) -> ServiceVitals:
+                return ServiceVitals(name, f"{socket.gethostname()}:{os.getpid()}", process.vitals())
+
+            if name in subjects.SERVICES:
+                await bus.answer(subjects.VITALS, None, tell_vitals, queue="")
             tasks.spawn(serve(process))
             await _watch_health(process)
 

@@ -1,12 +1,16 @@
-"""Keeps each job's variables out of the ledger, and erases them when nothing can need them again."""
+"""Keeps each job's variables and snapshot out of the ledger, and erases them when nothing can need them."""
 
 import contextlib
 import secrets
 import time
 
+from hostler.bus.blobs import Blobs
 from hostler.bus.connection import BusError
 from hostler.bus.store import Store
 from hostler.ledger.follower import Follower
+from hostler.proto import limits
+from hostler.proto.problems import RefusedError
+from hostler.proto.units import format_duration
 from hostler.runtime.pacing import Bell
 
 # An environment is stored before its job. One this old with no job belongs to a request that failed.
@@ -14,7 +18,8 @@ _ORPHAN_AFTER_S = 600
 
 
 class Environments:
-    def __init__(self, follower: Follower, store: Store[dict[str, str]]) -> None:
+    def __init__(self, follower: Follower, store: Store[dict[str, str]], code: Blobs) -> None:
+        self._code = code
         self._follower = follower
         self._store = store
         self._unwanted: set[str] = set()
@@ -25,6 +30,12 @@ class Environments:
         ref = f"{int(time.time())}-{secrets.token_hex(8)}"
         await self._store.put(ref, env)
         return ref
+
+    async def check_snapshot(self, ref: str) -> None:
+        """One that is young enough is never erased, so there is no race with the sweep."""
+        if _age_s(ref) > limits.SNAPSHOT_NAMED_WITHIN_S or not await self._code.has(ref):
+            within = format_duration(limits.SNAPSHOT_NAMED_WITHIN_S)
+            raise RefusedError(f"snapshot: none of this id was uploaded in the last {within}", "snapshot")
 
     def forget(self, ref: str) -> None:
         self._unwanted.add(ref)
@@ -43,13 +54,15 @@ class Environments:
             await self._bell.wait(5)
 
     async def _sweep(self) -> None:
-        stored = await self._store.keys()
+        stored, snapshots = await self._store.keys(), await self._code.names()
         await self._follower.catch_up()
         known = {ref for entry in self._follower.state.entries.values() for ref in entry.spec.env_refs}
         for ref in stored:
-            old = time.time() - int(ref.partition("-")[0]) > _ORPHAN_AFTER_S
-            if not self._is_needed(ref) if ref in known else old:
+            if not self._is_needed(ref) if ref in known else _age_s(ref) > _ORPHAN_AFTER_S:
                 self._unwanted.add(ref)
+        for ref in snapshots:
+            if _age_s(ref) > limits.SNAPSHOT_NAMED_WITHIN_S + _ORPHAN_AFTER_S and not self._is_needed(ref):
+                await self._code.drop(ref)
 
     def _is_needed(self, ref: str) -> bool:
         """One that is kept for a rerun outlasts the time for that a little, in case one is on its way."""
@@ -60,3 +73,7 @@ class Environments:
         for ref in self._follower.state.env_freed:
             if not self._is_needed(ref):
                 self.forget(ref)
+
+
+def _age_s(ref: str) -> float:
+    return time.time() - int(ref.partition("-")[0])

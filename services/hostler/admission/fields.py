@@ -10,7 +10,7 @@ from typing import Any, Required, TypeVar, cast, get_args, get_origin, get_type_
 
 import msgspec
 
-from hostler.proto import limits
+from hostler.proto import filenames, limits
 from hostler.proto.labels import Constraint, parse_constraints
 from hostler.proto.pattern import Pattern
 from hostler.proto.problems import RefusedError
@@ -20,13 +20,14 @@ from hostler.proto.units import format_duration, parse_duration, parse_size
 T = TypeVar("T")
 V = TypeVar("V")
 
-# Names of the public interface that this version cannot honour. Ignoring one would run the wrong thing.
-_NOT_SUPPORTED = {"image": "containers"}
 _AS_TEXT = {"memory", "gpu_memory", "grace", "time_limit", "warm_up", "start_limit", "health_limit", "array"}
 # Each of their parts is checked as a request of its own.
 _NESTED = {"roles", "steps"}
 _SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGABRT", "SIGKILL", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTERM")
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# Or a function that bash has exported, such as `module`.
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|BASH_FUNC_[\w.:-]+%%", re.ASCII)
+# Their values may be secrets, or long, so a refusal does not repeat them.
+_UNSAID = {"env", "webhook", "script"}
 
 
 def checked(document: object, kind: type[T]) -> T:
@@ -36,12 +37,9 @@ def checked(document: object, kind: type[T]) -> T:
     types = _field_types(cast(Any, kind))
     request: dict[str, object] = {}
     for name, value in document.items():
-        if name in _NOT_SUPPORTED and "command" in types:
-            if value is not None:
-                raise RefusedError(f"{name}: this version does not support {_NOT_SUPPORTED[name]}", name)
-        elif name not in types:
+        if name not in types:
             raise RefusedError(f"unknown field {quoted(name)}; {suggest(name, types)}", name[:100])
-        elif name in _NESTED and isinstance(value, dict):
+        if name in _NESTED and isinstance(value, dict):
             request[name] = value
         elif value is not None:
             request[name] = _convert(name, value, types[name])
@@ -152,6 +150,18 @@ def env(variables: dict[str, str]) -> dict[str, str]:
     return variables
 
 
+def script(text: str) -> str:
+    if not text.strip():
+        raise RefusedError("script is empty", "script")
+    _check_bytes("script", [text], limits.SCRIPT_BYTES)
+    return text
+
+
+def file_name(field: str, text: str) -> str:
+    parsed(field, filenames.check, label(field, text))
+    return text
+
+
 @functools.cache
 def _field_types(kind: Any) -> dict[str, Any]:
     hints = get_type_hints(kind, include_extras=True)
@@ -168,12 +178,10 @@ def _convert(name: str, value: object, annotation: Any) -> object:
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
         return _convert(name, int(value), annotation)
     expected = f"{name} must be {get_args(annotation)[-1].title}"
-    if name != "env":
+    if name not in _UNSAID:
         raise RefusedError(f"{expected}, not {quoted(value)}", name)
-    # Its values may be secrets, so they are not repeated.
-    wrong = (
-        [key for key, text in value.items() if not isinstance(text, str)] if isinstance(value, dict) else []
-    )
+    variables = value if name == "env" and isinstance(value, dict) else {}
+    wrong = [key for key, text in variables.items() if not isinstance(text, str)]
     raise RefusedError(
         f"{expected}; the value of {quoted(wrong[0])} is not text" if wrong else expected, name
     )

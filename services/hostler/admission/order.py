@@ -15,27 +15,34 @@ _ID = re.compile(r"[0-9]{1,18}")
 
 
 def ids_in(document: object) -> list[int]:
-    """Those in the `after` of a request that is not checked yet."""
-    words = fields.listed(document["after"]) if isinstance(document, dict) and "after" in document else []
-    return [int(word) for word in words[: limits.AFTER] if _ID.fullmatch(word)]
+    """Those that a request waits for, before it is checked."""
+    given = (
+        [document.get(field, []) for field in ("after", "after_any")] if isinstance(document, dict) else []
+    )
+    return [
+        int(word) for each in given for word in fields.listed(each)[: limits.AFTER] if _ID.fullmatch(word)
+    ]
 
 
-def awaited(state: State, archived: Mapping[int, Entry], given: object) -> tuple[int, ...]:
+def awaited(state: State, archived: Mapping[int, Entry], field: str, given: object) -> set[int]:
+    """`field` is after or after_any."""
+    if given == []:
+        return set()
     words = fields.listed(given)
     if not 1 <= len(words) <= limits.AFTER:
-        raise RefusedError(f"after takes 1 to {limits.AFTER} job ids; an array counts as one", "after")
+        raise RefusedError(f"{field} takes 1 to {limits.AFTER} job ids; an array counts as one", field)
     for word in words:
         entry = (state.entries.get(int(word)) or archived.get(int(word))) if _ID.fullmatch(word) else None
         if entry is None:
             why = f"there is no job {word[:20] if word.isdecimal() else quoted(word)}"
         elif isinstance(entry, Schedule) or entry.kind == "replica":
             why = f"{entry.title} never succeeds, so nothing can come after it"
-        elif entry.state.finished and not entry.is_done:
+        elif field == "after" and entry.state.finished and not entry.is_done:
             why = f"{entry.title} has already ended as {entry.state}"
         else:
             continue
-        raise RefusedError(f"after: {why}", "after")
-    return tuple(sorted(set(map(int, words))))
+        raise RefusedError(f"{field}: {why}", field)
+    return set(map(int, words))
 
 
 def in_order(after: Mapping[str, Sequence[str]]) -> list[str]:

@@ -10,12 +10,13 @@ from hostler.admission.specs import Builder
 from hostler.ledger.apply import no_such_job
 from hostler.ledger.entries import Entry, Group, Schedule, Service
 from hostler.ledger.groups.batches import why_no_rerun
+from hostler.ledger.groups.on_hold import why_no_hold
 from hostler.ledger.state import State
 from hostler.proto import limits
 from hostler.proto.codec import encode
 from hostler.proto.config import Config
 from hostler.proto.documents import too_large
-from hostler.proto.events import CancelRequested, Rerun, Scaled
+from hostler.proto.events import CancelRequested, OnHold, Rerun, Scaled
 from hostler.proto.job import JobSpec, Stop
 from hostler.proto.messages import Caller
 from hostler.proto.problems import RefusedError
@@ -31,8 +32,8 @@ class Admission(NamedTuple):
         """Once the `envs` are stored under these."""
 
         def bound(spec: JobSpec) -> JobSpec:
-            ref = spec.env_ref and refs[int(spec.env_ref)]
-            return replace(spec, env_ref=ref, steps=tuple(map(bound, spec.steps)))
+            env_ref, webhook = (each and refs[int(each)] for each in (spec.env_ref, spec.webhook))
+            return replace(spec, env_ref=env_ref, webhook=webhook, steps=tuple(map(bound, spec.steps)))
 
         return bound(self.spec)
 
@@ -80,6 +81,12 @@ def scale(state: State, user: str, job_id: int, document: object) -> Scaled:
     if not isinstance(entry, Service):
         raise RefusedError(f"{entry.title} is not a service, so it has no replicas", "id", 409)
     return Scaled(job_id, request["replicas"], user)
+
+
+def hold(state: State, user: str, job_id: int, on: bool) -> OnHold:
+    if refusal := why_no_hold(_entry(state, job_id)):
+        raise RefusedError.of(refusal)
+    return OnHold(job_id, user, on)
 
 
 def rerun(state: State, config: Config, user: str, job_id: int, now: float) -> Rerun:

@@ -9,18 +9,20 @@ import structlog
 
 from hostler.admission import admins, order, policy, quotas
 from hostler.admission.environments import Environments
+from hostler.admission.notifier import Notifier
 from hostler.admission.timers import Timers
 from hostler.admission.upkeep import Upkeep
 from hostler.admission.writer import Writer
-from hostler.bus import store
+from hostler.bus import blobs, store
 from hostler.bus.connection import BusError, DiskFullError
 from hostler.ledger.apply import Accepted, Outcome, earlier_use
 from hostler.ledger.follower import Follower
 from hostler.ledger.volumes import Shelf
 from hostler.proto import subjects
-from hostler.proto.config import Config, read_secret
+from hostler.proto.config import read_secret
 from hostler.proto.documents import read_json
 from hostler.proto.events import Request, Submitted
+from hostler.proto.job import JobSpec
 from hostler.proto.messages import Admitted, Change, NotAdmitted, Submit
 from hostler.proto.problems import Refusal, RefusedError
 from hostler.runtime.process import Process
@@ -38,10 +40,12 @@ async def serve(process: Process) -> None:
     await stored.ensure()
     shelf = Shelf(process.bus, follower.state)
     await shelf.blobs.ensure()
-    desk = Desk(process.config, follower, Writer(follower), Environments(follower, stored), shelf)
+    await (code := blobs.code(process.bus)).ensure()
+    desk = Desk(process, follower, Writer(follower), Environments(follower, stored, code), shelf)
     process.spawn(Upkeep(process.config.history, follower, desk.writer, shelf).run())
     process.spawn(desk.writer.run())
     process.spawn(desk.environments.run())
+    process.spawn(Notifier(process, follower, desk.writer, stored).run())
     process.spawn(_keep_time(follower, desk.writer))
     await process.bus.answer(subjects.ADMISSION, Submit | Change, desk.handle)
     await process.bus.answer_pings("admission")
@@ -61,9 +65,10 @@ async def _keep_time(follower: Follower, writer: Writer) -> None:
 
 class Desk:
     def __init__(
-        self, config: Config, follower: Follower, writer: Writer, environments: Environments, shelf: Shelf
+        self, process: Process, follower: Follower, writer: Writer, environments: Environments, shelf: Shelf
     ) -> None:
-        self.config = config
+        self.config = config = process.config
+        self._count = process.count
         self.follower = follower
         self.writer = writer
         self.environments = environments
@@ -71,7 +76,7 @@ class Desk:
         self._digest_key = read_secret(config.bus.password_file, "bus.password_file").encode()
 
     async def handle(self, request: Submit | Change) -> Admitted | NotAdmitted:
-        outcome: Outcome
+        outcome: Outcome | JobSpec
         try:
             await self.follower.reach(request.after_seq, timeout_s=2)
             outcome = await (self._submit(request) if isinstance(request, Submit) else self._change(request))
@@ -81,18 +86,27 @@ class Desk:
             outcome = Refusal(f"{error}, so nothing was done", status=507)
         except BusError as error:
             outcome = Refusal(f"the ledger did not confirm the request ({error})", status=503)
+        if isinstance(outcome, JobSpec):
+            return Admitted(0, self.follower.state.seq, spec=outcome)
+        self._count("admitted" if isinstance(outcome, Accepted) else "refused")
         if isinstance(outcome, Accepted):
             log.info(getattr(request, "what", "submit"), job=outcome.job, user=request.caller.user)
             return Admitted(outcome.job, self.follower.state.seq, outcome.replayed)
         assert outcome is not None
         return NotAdmitted(outcome)
 
-    async def _submit(self, request: Submit) -> Outcome:
+    async def _submit(self, request: Submit) -> Outcome | JobSpec:
         state, user, document = self.follower.state, request.caller.user, read_json(request.body)
         digest = None
         if request.key is not None:
             # Keyed, since the ledger keeps it for good and the request may hold guessable secrets.
-            canonical = json.dumps([request.key, document], sort_keys=True).encode()
+            # Each upload of a snapshot has a new id.
+            same = (
+                document | {"snapshot": ""}
+                if isinstance(document, dict) and document.get("snapshot")
+                else document
+            )
+            canonical = json.dumps([request.key, same], sort_keys=True).encode()
             digest = hmac.new(self._digest_key, canonical, "sha256").hexdigest()[:32]
         # A repeat gets its first answer, even if the job would be refused by now.
         if earlier := earlier_use(state, user, request.key, digest):
@@ -101,6 +115,10 @@ class Desk:
         found = [await self._shelf.find(each) for each in order.ids_in(document) if state.is_archived(each)]
         archived = {entry.id: entry for entry in found if entry}
         admission = policy.admit(state, self.config, request.caller, document, archived)
+        if admission.spec.snapshot:
+            await self.environments.check_snapshot(admission.spec.snapshot)
+        if request.dry_run:
+            return admission.spec
         refs = [await self.environments.keep(env) for env in admission.envs]
         outcome = await self.writer.write(
             Submitted(admission.bound_to(refs), request.key, digest, user, tuple(archived))
@@ -120,6 +138,8 @@ class Desk:
                 event = policy.scale(state, user, request.id, document)
             case "rerun":
                 event = policy.rerun(state, self.config, user, request.id, time.time())
+            case "hold" | "release":
+                event = policy.hold(state, user, request.id, request.what == "hold")
             case "quota":
                 event = quotas.set_quota(state, user, document)
             case "issue":

@@ -7,13 +7,14 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
-from hostler.admission import fields, groups, order, quotas
+from hostler.admission import fields, groups, order, quotas, webhooks
 from hostler.admission.roles import roles_of
 from hostler.ledger.entries import Entry
 from hostler.ledger.state import State
 from hostler.proto import limits
 from hostler.proto.config import Config
-from hostler.proto.job import JobSpec
+from hostler.proto.job import OF_NEW_AGENTS, SCRIPT_VARIABLE, JobSpec
+from hostler.proto.labels import Constraint, needing
 from hostler.proto.messages import Caller
 from hostler.proto.problems import RefusedError
 from hostler.proto.request import JobRequest, Policies, StepRequest
@@ -28,7 +29,7 @@ _OF_A_STEP = [name for name in StepRequest.__annotations__ if name not in _OF_A_
 
 
 class Builder:
-    """Good for one submission. In the spec, each `env_ref` is a position in `envs`."""
+    """Good for one submission. In the spec, each `env_ref` and `webhook` is a position in `envs`."""
 
     def __init__(
         self, state: State, config: Config, caller: Caller, request: JobRequest, archived: Mapping[int, Entry]
@@ -49,16 +50,27 @@ class Builder:
         request = self._request
         name = fields.label("name", request["name"]) if "name" in request else None
         spec = self._pipeline(name or "pipeline") if "steps" in request else self._job(name, request)
-        after = (
-            order.awaited(self._state, self._archived, request["after"])
-            if request.get("after", []) != []
-            else ()
+        after, after_any = (
+            order.awaited(self._state, self._archived, field, request.get(field, []))
+            for field in ("after", "after_any")
         )
-        return replace(spec, after=after, schedule=groups.schedule(request))
+        if request.get("hold") and spec.service:
+            raise RefusedError("hold: a service cannot be on hold; give it replicas: 0 instead", "hold")
+        if "webhook" in request:
+            webhooks.check(request["webhook"], self._config.admission.webhooks)
+        return replace(
+            spec,
+            after=tuple(sorted(after | after_any)),
+            after_any=tuple(sorted(after_any - after)),
+            schedule=groups.schedule(request),
+            hold=request.get("hold", False),
+            webhook=self._keep({webhooks.URL: request["webhook"]}) if "webhook" in request else None,
+        )
 
     def _pipeline(self, name: str) -> JobSpec:
         request = self._request
         fields.refuse_any(request, _OF_A_STEP, "in a pipeline, it belongs in a step")
+        fields.refuse_any(request, ["script", "interactive"], "it does not go with steps")
         if not 1 <= len(request["steps"]) <= limits.STEPS:
             raise RefusedError(f"steps: a pipeline has 1 to {limits.STEPS}", "steps")
         # First, so that a wrong default is not laid at a step's door.
@@ -96,7 +108,14 @@ class Builder:
     def _job(self, name: str | None, request: StepRequest) -> JobSpec:
         service, check = groups.service(request)
         spec = self._common(name or "", request)
-        roles = roles_of(self._state, self._config, request)
+        roles = roles_of(self._state, self._config, request, _needing(spec))
+        env = fields.env(request.get("env", {}))
+        if spec.script:
+            fields.refuse_any(request, ["roles"], "it does not go with a script")
+            if isinstance(roles[0].command, str):
+                detail = "command: with a script, it is a list of the script's name and its arguments"
+                raise RefusedError(detail, "command")
+            env = env | {SCRIPT_VARIABLE: fields.script(self._request["script"])}
         if spec.preempt == "suspend" and sum(role.count for role in roles) > 1:
             raise RefusedError(
                 "preempt: a gang would time out while it was suspended; use requeue", "preempt"
@@ -106,8 +125,9 @@ class Builder:
             spec,
             name=name or default_name(roles[0].command),
             roles=roles,
-            named_roles="roles" in request,
-            env_ref=self._keep(fields.env(request.get("env", {}))),
+            # srun reaches the other members of a gang at their ports.
+            named_roles="roles" in request or (spec.script and roles[0].count > 1),
+            env_ref=self._keep(env),
             epochs=epochs,
             progress=pattern and fields.pattern(pattern, epochs),
             preempt="never" if service else spec.preempt,
@@ -120,6 +140,8 @@ class Builder:
 
     def _common(self, name: str, request: StepRequest) -> JobSpec:
         default_grace_s = float(self._config.admission.default_grace)
+        if "snapshot" in self._request:
+            fields.refuse_any(request, ["workdir"], "a job with a snapshot runs in its copy of that")
         return JobSpec(
             name=name,
             user=self._user,
@@ -134,12 +156,23 @@ class Builder:
             retries=request.get("retries", 0),
             on_node_loss=request.get("on_node_loss", "wait"),
             personal=self._personal,
+            script="script" in self._request,
+            snapshot=self._request.get("snapshot"),
+            image=fields.label("image", request["image"]) if "image" in request else None,
+            output=fields.file_name("output", request["output"]) if "output" in request else None,
+            error=fields.file_name("error", request["error"]) if "error" in request else None,
+            interactive=self._request.get("interactive", False),
         )
 
     def _keep(self, env: dict[str, str]) -> str | None:
         if env and env not in self.envs:
             self.envs.append(env)
         return str(self.envs.index(env)) if env else None
+
+
+def _needing(spec: JobSpec) -> tuple[Constraint, ...]:
+    """An agent that does not know a field would pass over it, and run the wrong thing."""
+    return tuple(needing(field) for field in OF_NEW_AGENTS if getattr(spec, field))
 
 
 def _check_own(caller: Caller, user: str, team: str | None) -> None:

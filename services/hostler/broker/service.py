@@ -79,6 +79,7 @@ class Broker:
             if seen.tenant and seen.tenant.peak_mib and (member := node.members.get(key)):
                 self._peaks[key] = (member, max(seen.tenant.peak_mib, self._own_mib(member)))
         if (plans := self._cards.plan(node, report, time.monotonic())).cards:
+            self._process.count("plans")
             await self._process.bus.publish(subjects.plans(node.info.name), plans)
 
     def _own_mib(self, member: MemberState) -> int:

@@ -16,11 +16,21 @@ from hostler.ledger.state import Job, Node, State
 from hostler.ledger.volumes import Shelf
 from hostler.proto import subjects
 from hostler.proto.cpus import ExplainCpus
-from hostler.proto.messages import Admitted, Change, ExplainRank, NotAdmitted, Ranking, Submit, Waits
+from hostler.proto.errands import Errand, Fetched
+from hostler.proto.messages import (
+    Admitted,
+    Change,
+    ExplainRank,
+    ExplainStart,
+    NotAdmitted,
+    Ranking,
+    Submit,
+    Waits,
+)
 from hostler.proto.problems import RefusedError
 from hostler.proto.tenants import ExplainShare
 from hostler.proto.units import format_duration
-from hostler.proto.views import MemberCpu
+from hostler.proto.views import MemberCpu, Prospect
 from hostler.runtime.pacing import Advice
 from hostler.runtime.process import Process
 
@@ -28,6 +38,8 @@ _ADMISSION_S = 10.0
 _READ_BACK_S = 5.0
 _EXPLAINS_WITHIN_S = 0.5
 _REFRESH_S = 2.0
+_LOOKS_AHEAD_S = 3.0
+_ERRAND_S = 10.0
 
 
 @dataclass
@@ -39,9 +51,9 @@ class Cluster:
     waits: Advice[Waits]
     plans: HeardPlans
     last_lines: store.Store[str]
-    min_run_s: float
     shelf: Shelf
     hours: Hours
+    process: Process
     _refreshing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @classmethod
@@ -56,9 +68,9 @@ class Cluster:
             await Advice.follow(bus, subjects.WAITS, Waits),
             await HeardPlans.follow(bus),
             store.last_lines(bus),
-            process.config.ranker.min_run,
             shelf := Shelf(bus, follower.state),
             Hours(follower.state, shelf),
+            process,
         )
 
     @property
@@ -87,7 +99,7 @@ class Cluster:
         return answer
 
     async def explain_rank(self, job: Job) -> str | None:
-        if self.ranking.current is None or job.state.finished or job.awaits or job.is_replica:
+        if self.ranking.current is None or job.state.finished or job.is_blocked or job.is_replica:
             return None
         return await self._sentence(subjects.EXPLAIN_RANK, ExplainRank(job.id))
 
@@ -95,6 +107,27 @@ class Cluster:
         if not job.queue.members[0].gpu_memory_mib:
             return None
         return await self._sentence(subjects.EXPLAIN_SHARE, ExplainShare(job.id))
+
+    async def explain_start(self, question: ExplainStart) -> Prospect | str:
+        """Or why that cannot be told."""
+        try:
+            told: Prospect | str = await self.bus.ask(
+                subjects.EXPLAIN_START, question, Prospect | str, _LOOKS_AHEAD_S
+            )
+        except BusError:
+            return "placement does not answer"
+        return told
+
+    async def run_errand(self, node: str, errand: Errand, within_s: float = _ERRAND_S) -> Fetched:
+        try:
+            fetched = await self.bus.ask_node(node, subjects.errands(node), errand, Fetched, within_s)
+        except BusError:
+            raise RefusedError(f"the agent of {node} does not answer, or is too old", None, 503) from None
+        if fetched.refusal:
+            raise RefusedError(
+                fetched.refusal.detail, fetched.refusal.field, 404 if fetched.refusal.status == 404 else 409
+            )
+        return fetched
 
     async def _sentence(self, subject: str, question: object) -> str | None:
         try:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from hostler.ledger import calendar
 from hostler.ledger.entries import Array, Entry, Group, Pipeline, Schedule, Service
@@ -97,3 +97,9 @@ def reason(state: State, group: Group, reason_of: Callable[[Entry], str], now: f
         lagging = (each for each in live if isinstance(each, Job) and each.state == JobState.PENDING)
     first = next((each for each in lagging if not each.cancelled_by), None)
     return f"{summary}; job {first.id}: {reason_of(first)}" if first else summary
+
+
+def with_live_parts(state: State, entry: Entry) -> Iterator[Entry]:
+    yield entry
+    for part in entry.live if isinstance(entry, Group) else ():
+        yield from with_live_parts(state, state.entries[part])

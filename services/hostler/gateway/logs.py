@@ -10,7 +10,7 @@ from hostler.bus.connection import BusError
 from hostler.gateway.cluster import Cluster
 from hostler.ledger.state import Attempt, Job, MemberState
 from hostler.proto import limits, subjects
-from hostler.proto.messages import LogChunk, ReadLog
+from hostler.proto.errands import LogChunk, ReadLog
 from hostler.proto.problems import RefusedError
 from hostler.proto.text import count, quoted
 

@@ -43,7 +43,6 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         parameters.append({"name": "id", "in": "path", "required": True, "schema": {"type": "integer"}})
     if "{name}" in route.path:
         parameters.append({"name": "name", "in": "path", "required": True, "schema": {"type": "string"}})
-    media_type = "text/plain" if route.returns is str else "application/json"
     operation: dict[str, Any] = {
         "operationId": route.handle.__name__,
         "summary": f"{route.handle.__doc__}{' For admins only.' * route.admin}",
@@ -52,7 +51,7 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         "responses": {
             str(route.status): {
                 "description": "Done.",
-                "content": {media_type: {"schema": schemas[route.returns]}},
+                "content": _content(route.returns, schemas),
             },
             "default": {
                 "description": "Refused or unavailable.",
@@ -61,6 +60,11 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         },
     }
     if route.body:
-        content = {"application/json": {"schema": schemas[route.body]}}
-        operation["requestBody"] = {"required": route.body_needed, "content": content}
+        operation["requestBody"] = {"required": route.body_needed, "content": _content(route.body, schemas)}
     return operation
+
+
+def _content(kind: Any, schemas: dict[Any, Any]) -> dict[str, Any]:
+    if kind is bytes:
+        return {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+    return {"text/plain" if kind is str else "application/json": {"schema": schemas[kind]}}

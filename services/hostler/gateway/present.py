@@ -15,6 +15,7 @@ from hostler.ledger.entries import Entry, Group, Pipeline, Service
 from hostler.ledger.state import Attempt, Job, MemberState, Node, State
 from hostler.proto import views
 from hostler.proto.job import JobState, Role, Shape
+from hostler.proto.labels import CAN
 from hostler.proto.messages import GpuUse
 
 _NO_ROLE = Role(shape=Shape(cpus=None, memory_mib=0), command="")
@@ -85,7 +86,12 @@ class Presenter:
             group=entry.parent,
             after=list(after),
             on_node_loss=spec.on_node_loss,
-            constraints=list(map(str, role.shape.constraints)),
+            constraints=[str(each) for each in role.shape.constraints if not each.label.startswith(CAN)],
+            on_hold_by=None if entry.state.finished else entry.on_hold_by,
+            image=spec.image,
+            snapshot=bool(spec.snapshot),
+            output=spec.output,
+            interactive=spec.interactive,
         )
         if isinstance(entry, Group):
             return self._as_group(shown, entry)
@@ -168,6 +174,7 @@ class Presenter:
             owner, sharing = books.owners.get(gpu.uuid), books.tenants.get(gpu.uuid, ())
             seated = [self._tenant(m) for m in node.members.values() if m.job in sharing] if sharing else []
             plan = self._cluster.plans.of(gpu.uuid) if sharing else None
+            jobs = [owner] if owner else sorted(sharing)
             gpus.append(
                 views.NodeGpu(
                     index=gpu.index,
@@ -181,7 +188,8 @@ class Presenter:
                     memory_used_mib=use.used_mib,
                     utilisation_percent=use.percent,
                     shared=bool(sharing),
-                    jobs=[owner] if owner else sorted(sharing),
+                    jobs=jobs,
+                    users=[self._cluster.state.jobs[each].spec.user for each in jobs],
                     suspended=sorted(
                         m.job for m in node.members.values() if m.is_suspended and gpu in m.gpus
                     ),
@@ -232,7 +240,9 @@ class Presenter:
         state = self._state
         if (ranking is None or ranking.strict) and not (state.services or state.guarantees):
             return f"no: {ranking.policy} preempts no job" if ranking else "no: the ranker is not running"
-        way = ways.way_of(job, self._cluster.reports.get, self._cluster.min_run_s, self._now)
+        way = ways.way_of(
+            job, self._cluster.reports.get, self._cluster.process.config.ranker.min_run, self._now
+        )
         return ways.describe(way, self._now)
 
     def _progress(self, job: Job) -> views.JobProgress | None:

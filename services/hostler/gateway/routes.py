@@ -9,10 +9,10 @@ from typing import Any
 from aiohttp import web
 
 from hostler.bus.connection import BusError
-from hostler.gateway import admin, groups, metrics, openapi, search, usage
+from hostler.gateway import admin, code, errands, groups, metrics, openapi, prospects, queue, search, usage
 from hostler.gateway.logs import Cursor, JobLog
 from hostler.gateway.present import Presenter
-from hostler.gateway.routing import Call, Parameter, Route, flag, json_response, poll_time, states, whole
+from hostler.gateway.routing import Call, Parameter, Route, flag, json_response, poll_time, whole
 from hostler.ledger.entries import Entry
 from hostler.ledger.state import Job
 from hostler.proto import limits, views
@@ -33,7 +33,7 @@ async def submit_job(call: Call) -> web.Response:
         detail = f"Idempotency-Key must be 1 to {limits.IDEMPOTENCY_KEY_CHARS} printable ASCII characters"
         raise RefusedError(detail, "Idempotency-Key", 400)
     request = Submit(call.caller, call.cluster.state.seq, await call.body(), key)
-    return await _made(call, await call.cluster.ask_admission(request))
+    return await _made(call, await call.ask_admission(request, "submit"))
 
 
 async def _made(call: Call, admitted: Admitted) -> web.Response:
@@ -55,7 +55,7 @@ async def list_jobs(call: Call) -> web.Response:
     limit, hidden = query.get("limit", _PAGE_JOBS), () if query.get("parts") or "group" in query else _PARTS
     group = (await call.entry(query["group"], "group")).id if "group" in query else None
     before = query.get("cursor", cluster.state.last_job + 1)
-    wanted = search.Search(before, query.get("state"), query.get("user"), group, hidden)
+    wanted = search.Search.of(query, before, group, hidden)
     found = await search.newest(cluster, wanted, limit + 1)
     presenter = Presenter(cluster, await search.with_context(cluster, found))
     cursor = str(found[limit - 1].id) if len(found) > limit else None
@@ -84,6 +84,24 @@ async def get_job(call: Call) -> web.Response:
 async def cancel_job(call: Call) -> web.Response:
     """Cancel a job. A running one is `stopping` until its processes are gone. A finished one is left be."""
     await call.change("cancel", (entry := await call.own_entry("cancel it")).id)
+    return await _shown(call, entry)
+
+
+async def hold_job(call: Call) -> web.Response:
+    """Put a job or a group on hold. What runs goes on, but no attempt starts."""
+    await call.change("hold", (entry := await call.own_entry("put it on hold")).id)
+    return await _shown(call, entry)
+
+
+async def release_job(call: Call) -> web.Response:
+    """Take a job or a group off hold. Only an admin can undo another's hold."""
+    entry = await call.own_entry("release it")
+    for each in () if call.caller.admin else groups.with_live_parts(call.cluster.state, entry):
+        if each.on_hold_by not in (None, call.caller.user):
+            raise RefusedError(
+                f"{each.on_hold_by} put {each.title} on hold, so an admin must release it", "id", 403
+            )
+    await call.change("release", entry.id)
     return await _shown(call, entry)
 
 
@@ -172,7 +190,9 @@ async def readyz(call: Call) -> web.Response:
 
 async def get_metrics(call: Call) -> web.Response:
     """Metrics for Prometheus."""
-    return web.Response(body=metrics.render(call.cluster), headers={"Content-Type": metrics.CONTENT_TYPE})
+    return web.Response(
+        body=await metrics.render(call.cluster), headers={"Content-Type": metrics.CONTENT_TYPE}
+    )
 
 
 async def get_openapi(_: Call) -> web.Response:
@@ -205,8 +225,7 @@ ROUTES = [
         path="/v1/jobs",
         handle=list_jobs,
         query={
-            "state": states("One state, or several with commas between them."),
-            "user": Parameter("Only this user's jobs."),
+            **search.FILTERS,
             "limit": whole(f"The size of a page. The default is {_PAGE_JOBS}.", 1, limits.PAGE_JOBS),
             "cursor": whole("The `next` of the page before.", 1, 10**18 - 1),
             "group": whole("Only the parts of this array, pipeline, service or schedule.", 1, 10**18 - 1),
@@ -229,6 +248,10 @@ ROUTES = [
         body_needed=False,
         returns=views.Job,
     ),
+    Route(method="POST", path="/v1/jobs/{id}/hold", handle=hold_job, returns=views.Job),
+    Route(method="POST", path="/v1/jobs/{id}/release", handle=release_job, returns=views.Job),
+    *prospects.ROUTES,
+    *queue.ROUTES,
     Route(
         method="POST", path="/v1/jobs/{id}/scale", handle=scale_service, body=ScaleRequest, returns=views.Job
     ),
@@ -256,6 +279,8 @@ ROUTES = [
         },
         returns=str,
     ),
+    *errands.ROUTES,
+    *code.ROUTES,
     *admin.ROUTES,
     Route(method="GET", path="/v1/quotas", handle=list_quotas, returns=views.QuotaList),
     Route(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import structlog
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -17,10 +18,13 @@ from hostler.ledger.state import Job
 from hostler.proto import limits
 from hostler.proto.documents import too_large
 from hostler.proto.job import JobState
-from hostler.proto.messages import Admitted, Caller, Change, What
+from hostler.proto.messages import Admitted, Caller, Change, Submit, What
 from hostler.proto.problems import RefusedError
 from hostler.proto.text import quoted, suggest
+from hostler.proto.tokens import digest_of
 from hostler.proto.units import parse_duration
+
+log = structlog.get_logger()
 
 _BODY_WITHIN_S = 30
 
@@ -58,6 +62,11 @@ class Call:
             raise RefusedError(f"job {number} is no longer kept (history.retention)", field, 404)
         raise RefusedError(no_such_job(number).detail, field, 404)
 
+    def is_still_allowed(self) -> bool:
+        """For a request that lasts, since its token may be revoked meanwhile."""
+        token = self.request.headers["Authorization"].partition(" ")[2].strip()
+        return not self.caller.personal or digest_of(token) in self.cluster.state.tokens
+
     def owns(self, entry: Entry) -> bool:
         return self.caller.admin or entry.spec.user == self.caller.user
 
@@ -67,15 +76,21 @@ class Call:
             raise RefusedError(detail, "id", 403)
         return entry
 
-    async def job_to_read(self) -> Job:
-        if not isinstance(entry := await self.own_entry("read its output"), Job):
-            detail = f"{entry.title} has no output of its own; /v1/jobs?group={entry.id} lists its parts"
+    async def job_to_read(self, what: str = "output") -> Job:
+        if not isinstance(entry := await self.own_entry(f"read its {what}"), Job):
+            detail = f"{entry.title} has no {what} of its own; /v1/jobs?group={entry.id} lists its parts"
             raise RefusedError(detail, "id", 409)
         return entry
 
     async def change(self, what: What, number: int = 0, name: str = "") -> Admitted:
         request = Change(self.caller, self.cluster.state.seq, what, await self.body(), number, name)
-        return await self.cluster.ask_admission(request)
+        return await self.ask_admission(request, what)
+
+    async def ask_admission(self, request: Submit | Change, what: str) -> Admitted:
+        admitted = await self.cluster.ask_admission(request)
+        about = {"job": admitted.job} if admitted.job and what not in ("issue", "revoke") else {}
+        log.info(what, **about, user=self.caller.user, address=self.request.remote)
+        return admitted
 
     async def body(self) -> bytes:
         try:
@@ -91,7 +106,7 @@ class Call:
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
-    """`returns` is the type of the JSON answer, or `str` for plain text."""
+    """`returns` is the type of the JSON answer, `str` for plain text or `bytes`. So is `body`."""
 
     method: str
     path: str

@@ -1,16 +1,34 @@
 """Finds entries in the state and in the archive alike."""
 
 import dataclasses
+import fnmatch
+import re
 from collections import ChainMap
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import dropwhile, islice
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from hostler.gateway.cluster import Cluster
+from hostler.gateway.routing import Parameter, states
 from hostler.ledger.entries import Entry, Group, Pipeline
 from hostler.ledger.state import State
+from hostler.proto import limits
 from hostler.proto.events import Volume
 from hostler.proto.job import JobState
+
+
+def _pattern(text: str) -> Callable[[str], object]:
+    if len(text) > limits.PATTERN_CHARS:
+        raise ValueError(f"it is over the limit of {limits.PATTERN_CHARS} characters")
+    return re.compile(fnmatch.translate(text.replace("[", "[[]")), re.IGNORECASE).match
+
+
+FILTERS = {
+    "state": states("One state, or several with commas between them."),
+    "user": Parameter("Only this user's jobs."),
+    "team": Parameter("Only this team's jobs."),
+    "name": Parameter("Only jobs of this name, in any case. A * stands for any text.", parse=_pattern),
+}
 
 
 class Search(NamedTuple):
@@ -19,13 +37,25 @@ class Search(NamedTuple):
     before: int
     states: Collection[JobState] | None
     user: str | None
+    team: str | None
+    name: Callable[[str], object] | None
     group: int | None
     hidden: Collection[str]
+
+    @classmethod
+    def of(
+        cls, query: Mapping[str, Any], before: int = 0, group: int | None = None, hidden: Collection[str] = ()
+    ) -> "Search":
+        return cls(
+            before, query.get("state"), query.get("user"), query.get("team"), query.get("name"), group, hidden
+        )
 
     def matches(self, entry: Entry) -> bool:
         return (
             (self.states is None or entry.state in self.states)
             and (self.user is None or entry.spec.user == self.user)
+            and (self.team is None or entry.spec.team == self.team)
+            and (self.name is None or bool(self.name(entry.spec.name)))
             and (self.group is None or entry.parent == self.group)
             and (entry.parent is None or entry.kind not in self.hidden)
         )

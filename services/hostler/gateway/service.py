@@ -9,6 +9,7 @@ import structlog
 from aiohttp import web
 
 from hostler.bus.connection import BusError
+from hostler.gateway import code, dashboard
 from hostler.gateway.cluster import Cluster
 from hostler.gateway.door import Door, Handler
 from hostler.gateway.routes import ROUTES
@@ -24,9 +25,17 @@ log = structlog.get_logger()
 
 async def serve(process: Process) -> None:
     config, tls = process.config.gateway, _tls(process.config.tls)
-    door = Door(config, read_secret(config.token_file, "gateway.token_file"), await Cluster.follow(process))
+    token = read_secret(config.token_file, "gateway.token_file")
+    door = Door(config, token, cluster := await Cluster.follow(process))
+    await code.serve_agents(cluster)
+
+    async def count(_: web.Request, response: web.StreamResponse) -> None:
+        process.count("requests")
+        process.count("request_failures", response.status >= 500)
+
     app = web.Application(middlewares=[_as_problems], client_max_size=limits.BODY_BYTES + 1)
-    app.on_response_prepare.append(_forbid_sniffing)
+    app.on_response_prepare.extend([_forbid_sniffing, count])
+    app.add_routes(dashboard.routes())
     app.add_routes([web.route(route.method, route.path, door.guarding(route)) for route in ROUTES])
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2)
     await runner.setup()

@@ -22,6 +22,14 @@ class Why:
     def reason(self, entry: Entry) -> str:
         if entry.state.finished:
             return entry.ending + (groups.afterwards(self._state, entry) if isinstance(entry, Group) else "")
+        if entry.on_hold_by and not entry.cancelled_by:
+            waits = entry.state == JobState.PENDING and not (isinstance(entry, Group) and entry.started_at)
+            if waits:
+                return f"put on hold by {entry.on_hold_by}, until it is released"
+            return f"{self._unheld(entry)}; put on hold by {entry.on_hold_by}, so nothing more of it starts"
+        return self._unheld(entry)
+
+    def _unheld(self, entry: Entry) -> str:
         if entry.awaits and not entry.cancelled_by:
             return groups.awaiting(self._state, entry)
         if isinstance(entry, Group):

@@ -8,10 +8,11 @@ from typing import NamedTuple, assert_never
 
 from hostler.ledger import archive, attempts, nodes, preemption, remedies
 from hostler.ledger.entries import Group, Schedule, Service
-from hostler.ledger.groups import batches, schedules, services
+from hostler.ledger.groups import batches, on_hold, schedules, services
 from hostler.ledger.groups.cancel import cancel
 from hostler.ledger.groups.make import make
 from hostler.ledger.groups.settle import settle
+from hostler.ledger.moves import notified
 from hostler.ledger.state import State, Token
 from hostler.proto import events as e
 from hostler.proto import limits
@@ -100,6 +101,12 @@ def _change(state: State, event: e.Change) -> Outcome:
         case e.Fired():
             if isinstance(entry, Schedule):
                 schedules.fire(state, entry, event)
+        case e.OnHold():
+            if refusal := on_hold.why_no_hold(entry):
+                return refusal
+            on_hold.set_hold(state, entry, event)
+        case e.Notified():
+            notified(state, entry, event.fault)
         case e.Rerun():
             if refusal := batches.why_no_rerun(state, entry, state.now):
                 return refusal

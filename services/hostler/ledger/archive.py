@@ -34,7 +34,7 @@ def families(state: State, roots: Iterable[int], now: float) -> Iterator[list[En
         and now <= (group.finished_at or 0.0) + limits.RERUN_WITHIN_S
     )
     needed = linked(state, [*state.groups.values(), *to_rerun])
-    needed.update(*(hold.behind for hold in state.holds.values()))
+    needed.update(state.unnotified, *(hold.behind for hold in state.holds.values()))
     for root in filter(None, map(state.entries.get, roots)):
         parent = state.parent_of(root)
         if parent is None or (isinstance(parent, Schedule | Service) and not parent.state.finished):

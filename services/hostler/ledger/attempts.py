@@ -11,6 +11,7 @@ from hostler.ledger.forecast import outlook
 from hostler.ledger.moves import between, finish, move, run
 from hostler.ledger.state import Attempt, Job, MemberState, Span, State
 from hostler.proto import events as e
+from hostler.proto import limits
 from hostler.proto.job import Exit, JobState, Member, Stop
 from hostler.proto.text import count
 from hostler.proto.units import format_duration, format_size
@@ -26,7 +27,7 @@ def start(state: State, record_id: str, event: e.Started) -> None:
     job = state.jobs.get(event.job)
     if job is None or job.state != JobState.PENDING or event.attempt != len(job.attempts) + 1:
         return
-    if job.awaits or not _may_have(state, job, event.members):
+    if job.is_blocked or not _may_have(state, job, event.members):
         return
     attempt = Attempt(event.attempt, state.now, [], since=state.now, progress_at=state.now)
     for index, booking in enumerate(event.members):
@@ -194,6 +195,9 @@ def _settle(state: State, job: Job, attempt: Attempt) -> None:
         job.preemptions += 1
         job.queue = job.queue._replace(storages=_storages(attempt))
         _requeue(state, job, f"{outcome.reason}; it goes on in a new attempt", at)
+    elif outcome.cause == "requeued" and len(job.attempts) < limits.ATTEMPTS:
+        job.queue = job.queue._replace(storages=_storages(attempt))
+        _requeue(state, job, outcome.reason, at)
     elif _is_the_nodes_fault(job, outcome) and job.node_faults < FREE_REQUEUES:
         job.node_faults += 1
         _requeue(state, job, f"{outcome.reason}; it is queued again", at)
@@ -217,7 +221,7 @@ def _precedence(exit: Exit, clean: bool) -> tuple[int, float]:
     """
     if exit.succeeded:
         return 0 if clean and exit.cause == "finished" else 6, -exit.at
-    first = {"cancelled": -2, "time_limit": -1, "preempted": 3, "stopped": 5}
+    first = {"cancelled": -3, "requeued": -2, "time_limit": -1, "preempted": 3, "stopped": 5}
     return first.get(exit.cause, 4), exit.at
 
 

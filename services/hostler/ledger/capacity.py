@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from hostler.proto.job import Role, Shape
-from hostler.proto.labels import NODE
+from hostler.proto.labels import CAN, NODE
 from hostler.proto.node import NodeInfo
 from hostler.proto.problems import Refusal
 from hostler.proto.text import count, listed, quoted
@@ -24,7 +24,7 @@ class _Census:
         self._kinds: dict[object, list[NodeInfo]] = defaultdict(list)
         for node in nodes:
             cards = tuple([(gpu.label, gpu.memory_mib) for gpu in node.gpus])
-            self._kinds[node.cpus, node.memory_mib, cards, *node.labels.items()].append(node)
+            self._kinds[node.cpus, node.memory_mib, cards, node.abilities, *node.labels.items()].append(node)
 
     @classmethod
     def of(cls, nodes: Iterable[NodeInfo]) -> "_Census":
@@ -57,6 +57,12 @@ def _lack(shape: Shape, left: list[NodeInfo], reserve_mib: int) -> Refusal | Non
     for position, constraint in enumerate(shape.constraints):
         meeting = [node for node in left if node.meets([constraint])]
         if left and not meeting:
+            if constraint.label.startswith(CAN):
+                field = constraint.label.removeprefix(CAN)
+                what = "reaches Docker" if field == "image" else "is new enough for it"
+                return Refusal(
+                    f"{field}: of the nodes that it may run on, none has an agent that {what}", field
+                )
             had = sorted({value for node in left if (value := node.label(constraint.label))})
             among = f" of those with {','.join(map(str, shape.constraints[:position]))}" * bool(position)
             there = f"there is {listed(constraint.label, had)}" if had else "none has that label"

@@ -21,6 +21,7 @@ class Entry:
 
     `home` is the id that its directory is named for, which a rerun takes over. `pipeline` is that of the
     pipeline that it is a part of. `once` is the caller and the idempotency key that go when it does.
+    While it is `on_hold_by` somebody, no attempt of it or of its parts starts.
     """
 
     id: int
@@ -37,6 +38,11 @@ class Entry:
     finished_at: float | None = None
     story: list[Line] = field(default_factory=list)
     once: tuple[str, str] | None = None
+    on_hold_by: str | None = None
+
+    @property
+    def is_blocked(self) -> bool:
+        return bool(self.awaits or self.on_hold_by)
 
     @property
     def kind(self) -> str:

@@ -37,7 +37,7 @@ def move(state: State, job: Job, to: JobState) -> None:
 
 
 def enqueue(state: State, job: Job) -> None:
-    if job.awaits:
+    if job.is_blocked:
         state.blocked[job.id] = job
     elif job.is_replica:
         state.unplaced[job.id] = job
@@ -98,15 +98,30 @@ def finish(state: State, entry: Entry, to: JobState, reason: str, at: float) -> 
         first = state.entries.get(parent.culprit or 0)
         if first is None or (to == JobState.FAILED and first.state != to):
             parent.culprit = entry.id
+    if entry.spec.webhook:
+        state.unnotified[entry.id] = None
+        state.env_users[entry.spec.webhook] += 1
     for ref in entry.spec.env_refs:
         if to != JobState.SUCCEEDED and isinstance(entry, Array | Pipeline):
             state.env_kept[ref] = at + limits.RERUN_WITHIN_S
         elif isinstance(entry, Array | Pipeline) and entry.earlier and entry.parent is None:
             state.env_kept.pop(ref, None)
-        state.env_users[ref] -= 1
-        if not state.env_users[ref]:
-            del state.env_users[ref]
-            state.env_freed.append(ref)
+        _let_go(state, ref)
+
+
+def notified(state: State, entry: Entry, fault: str | None) -> None:
+    if entry.id in state.unnotified and entry.spec.webhook:
+        del state.unnotified[entry.id]
+        told = f"its webhook was not told: {fault}" if fault else "its webhook was told"
+        entry.story.append(Line(state.now, "webhook", told))
+        _let_go(state, entry.spec.webhook)
+
+
+def _let_go(state: State, ref: str) -> None:
+    state.env_users[ref] -= 1
+    if not state.env_users[ref]:
+        del state.env_users[ref]
+        state.env_freed.append(ref)
 
 
 def _finish_job(state: State, job: Job, to: JobState, at: float) -> None:

@@ -302,7 +302,7 @@ class Token(NamedTuple):
 class State:
     """`placed` are the jobs with a live attempt, the `suspended` among them. The `returned` await another.
 
-    A pending job is `blocked` by those that it awaits, `unplaced` if it is a replica, and else `waiting`.
+    A pending job is `blocked` if it awaits others or is on hold, `unplaced` if a replica, and else `waiting`.
     `groups`, `services` and `replicas` are the unfinished ones. `dependants` await each entry.
     The `stirred` have changed in a way that their groups and dependants have not yet acted on.
     `env_users` counts the unfinished entries that need each environment, and `env_kept` says until when one
@@ -315,6 +315,7 @@ class State:
 
     `finished` are the entries that have ended, in that order, until they are archived in the `volumes`.
     `events` counts all that were ever applied. The `removed` names are of nodes that may not join again.
+    The `unnotified` have ended, and their webhooks have yet to hear of it.
     """
 
     ledger: str = ""
@@ -358,6 +359,7 @@ class State:
     last_token: int = 0
     tokens: dict[str, Token] = field(default_factory=dict)  # by digest
     removed: dict[str, str] = field(default_factory=dict)  # name: by whom
+    unnotified: dict[int, None] = field(default_factory=dict)
 
     @property
     def pending(self) -> int:

@@ -21,9 +21,9 @@ def validate(state: State) -> None:
         live = job.live_attempt
         placed = job.state in (JobState.RUNNING, JobState.SUSPENDED, JobState.STOPPING)
         pending = job.state == JobState.PENDING
-        queued = pending and not job.awaits and not job.is_replica
+        queued = pending and not job.is_blocked and not job.is_replica
         assert waiting.get(job.id) == (job.queue if queued else None), job
-        assert (pending and bool(job.awaits)) == (job.id in state.blocked), job
+        assert (pending and job.is_blocked) == (job.id in state.blocked), job
         assert (pending and job.is_replica) == (job.id in state.unplaced), job
         assert (job.is_replica and not job.state.finished) == (job.id in state.replicas), job
         assert placed == (job.id in state.placed) == (live is not None), job
@@ -56,7 +56,9 @@ def _validate_entries(state: State) -> None:
     assert list(state.jobs) == [each.id for each in state.entries.values() if isinstance(each, Job)]
     assert all(each in state.entries for ids in state.dependants.values() for each in ids)
     unfinished = [entry for entry in state.entries.values() if not entry.state.finished]
-    assert dict(state.env_users) == dict(Counter(ref for each in unfinished for ref in each.spec.env_refs))
+    refs = [ref for each in unfinished for ref in each.spec.env_refs]
+    refs += filter(None, (state.entries[each].spec.webhook for each in state.unnotified))
+    assert dict(state.env_users) == dict(Counter(refs))
     assert list(state.groups) == [each.id for each in unfinished if isinstance(each, Group)]
     assert list(state.services) == [each.id for each in unfinished if isinstance(each, Service)]
     for entry in unfinished:

@@ -3,6 +3,7 @@
 backup.json     what it holds
 snapshot        the state, as in ledger/snapshots.py
 archive/NAME    each volume of the archive
+code/NAME       each snapshot of a working directory that a job may still need
 stores/NAME     the keys and values of each other stream, as one msgpack pair after another
 files/PATH      the token, the secrets and the settings of a cluster's directory
 """
@@ -148,6 +149,10 @@ async def _copy_out(bus: Bus, backup: zipfile.ZipFile, say: Say) -> Contents:
                 out.write(msgpack.packb([key, encode(value)]))
             for key in before.keys() & state.env_users.keys() if each.name == environments.name else ():
                 out.write(msgpack.packb([key, encode(before[key])]))
+    await (code := blobs.code(bus)).ensure()
+    for name in (await code.names()).keys() & {*state.env_users, *state.env_kept}:
+        if data := await code.get(name):
+            backup.writestr(f"code/{name}", data, zipfile.ZIP_STORED)
     for volume in list(state.volumes):
         if page := await blobs.archive(bus).get(volume.name):
             backup.writestr(f"archive/{volume.name}", page, zipfile.ZIP_STORED)
@@ -175,6 +180,9 @@ async def _copy_in(backup: zipfile.ZipFile, state: State, bus: Bus) -> None:
                 await stored.put(key, decode(value, stored.kind))
     for volume in state.volumes:
         await archive.put(volume.name, backup.read(f"archive/{volume.name}"))
+    await (code := blobs.code(bus)).ensure()
+    for name in (name for name in backup.namelist() if name.startswith("code/")):
+        await code.put(name.removeprefix("code/"), backup.read(name))
     state.seq = state.requeued_seq = 0
     state.last_job += SKIPPED_IDS
     for node in state.nodes.values():

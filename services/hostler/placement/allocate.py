@@ -29,7 +29,7 @@ OVERDUE_SHARE = 0.25
 _WAITING = (JobState.PENDING, JobState.SUSPENDED)
 _MOST_REASONS = 100
 _MOST_OWN_REASONS = 500
-_NO_RANKING = Ranking(seq=0, policy="", strict=False, waiting={}, running={})
+NO_RANKING = Ranking(seq=0, policy="", strict=False, waiting={}, running={})
 
 
 class Plan(NamedTuple):
@@ -55,7 +55,7 @@ def allocate(
     if not (state.waiting or state.suspended or state.unplaced):
         return Plan([], Waits({}))
     floor = Floor(state, reports, offers, cpus, config, now)
-    return _Pass(floor, ranking or _NO_RANKING, config, now, most_starts, explain, rounds).run()
+    return _Pass(floor, ranking or NO_RANKING, config, now, most_starts, explain, rounds).run()
 
 
 class _Pass:
@@ -81,7 +81,7 @@ class _Pass:
         self._now = now
         self._teams = teams = Teams(floor, ranking.running)
         self._preemptor = Preemptor(
-            floor, _NO_RANKING if ranking.strict else ranking, teams, config.ranker.min_run, now
+            floor, NO_RANKING if ranking.strict else ranking, teams, config.ranker.min_run, now
         )
         self._booker = Booker(floor, teams, config.placement.first_port)
         self._booker.open_until = holds.open_until(floor, self._preemptor, now)
@@ -277,7 +277,7 @@ class _Pass:
         hold = self._floor.holds.get(job.id)
         if hold and holds.under_way(self._floor, hold, self._now):
             return hold
-        if self._ranking.strict or self._ranking is _NO_RANKING or (barred and not self._teams.over_cap(job)):
+        if self._ranking.strict or self._ranking is NO_RANKING or (barred and not self._teams.over_cap(job)):
             return None
         if not self._rounds.may("search", (job.id, overdue)):
             return hold

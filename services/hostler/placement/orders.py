@@ -70,6 +70,15 @@ def _launch(state: State, job: Job, node: Node, member: MemberState, salt: bytes
         check=spec.check,
         user=spec.user,
         personal=spec.personal,
+        name=spec.name,
+        array=None if job.index is None else job.parent,
+        index=job.index,
+        script=spec.script,
+        snapshot=spec.snapshot,
+        image=spec.image,
+        output=spec.output,
+        error=spec.error,
+        interactive=spec.interactive,
     )
 
 

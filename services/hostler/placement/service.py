@@ -13,24 +13,27 @@ from msgspec.structs import replace
 from hostler.bus import store
 from hostler.bus.connection import BusError
 from hostler.ledger.follower import Follower
+from hostler.ledger.groups.make import new_job
 from hostler.ledger.reports import Reports
 from hostler.ledger.state import Node
 from hostler.placement import curves
-from hostler.placement.allocate import allocate
+from hostler.placement.allocate import NO_RANKING, allocate
 from hostler.placement.cpus.allocator import Allocator
 from hostler.placement.cpus.explain import explain
 from hostler.placement.evacuate import evacuations
+from hostler.placement.floor import Floor
 from hostler.placement.leadership import Leadership
 from hostler.placement.observe import observe
 from hostler.placement.orders import order
+from hostler.placement.prospects import prospect
 from hostler.placement.rounds import Rounds
 from hostler.proto import limits, subjects
 from hostler.proto.codec import batches, encode
 from hostler.proto.config import read_secret
 from hostler.proto.cpus import ExplainCpus
-from hostler.proto.events import Decision, Evacuated, Exited, NodeFellSilent
-from hostler.proto.messages import HEARTBEAT_S, Offers, Orders, Ranking, Report
-from hostler.proto.views import MemberCpu
+from hostler.proto.events import Decision, Evacuated, Exited, NodeFellSilent, Preempted, Started
+from hostler.proto.messages import HEARTBEAT_S, ExplainStart, Offers, Orders, Ranking, Report
+from hostler.proto.views import MemberCpu, Prospect
 from hostler.runtime.pacing import Advice, Bell
 from hostler.runtime.process import Process
 
@@ -50,6 +53,9 @@ _PASS_S = 0.02
 _SHORT_PASS_S = 0.005
 # For each hundred nodes, reports gather for so long, to be recorded and answered together.
 _GATHER_S = 0.002
+# Questions about a job's start get this part of the time, and may save it up for so long.
+_EXPLAINS_SHARE, _EXPLAINS_BURST_S = 0.1, 5.0
+_COUNTED: dict[type, str] = {Started: "starts", Preempted: "preemptions", Exited: "exits"}
 
 
 async def serve(process: Process) -> None:
@@ -88,7 +94,9 @@ class Placement:
         # What the last pass went by, and whether anything else has changed since.
         self._planned_on: object = None
         self._stale = True
-        self._pass_began = self._rested_at = 0.0
+        self._pass_began = self._rested_at = self._explained_at = 0.0
+        self._blocker: int | None = None
+        self._count = process.count
         self._rounds = Rounds(lambda: time.monotonic() > self._pass_began + _PASS_S)
         follower.listeners.append(self._bell.ring)
 
@@ -104,6 +112,7 @@ class Placement:
         await self._leadership.take()
         self._spawn(curves.keep(self._curves, self._cpus.memory))
         await self._bus.answer(subjects.EXPLAIN_CPUS, ExplainCpus, self._explain_cpus)
+        await self._bus.answer(subjects.EXPLAIN_START, ExplainStart, self._explain_start)
         self._listening_since = time.monotonic()
         while True:
             self._leadership.check()
@@ -125,6 +134,22 @@ class Placement:
         job = self._state.jobs.get(question.job)
         tracks = map(self._cpus.track, job.attempts[-1].members) if job and job.attempts else ()
         return {track.seat.key: explain(track, self._cpus.policy) for track in tracks if track}
+
+    async def _explain_start(self, question: ExplainStart) -> Prospect | str:
+        """Or why not."""
+        state, began, now = self._state, time.monotonic(), time.time()
+        if self._explained_at > began + _EXPLAINS_BURST_S:
+            return "placement has been asked too much just now"
+        job = (
+            new_job(state.last_job + 1, question.spec, now) if question.spec else state.jobs.get(question.job)
+        )
+        if job is None:
+            return "placement has not heard of it yet"
+        reports, ranking = self._reports.fresh(_RESPONSIVE_S), self._ranking.current or NO_RANKING
+        floor = Floor(state, reports, self._offers.current, self._cpus, self._config, now)
+        found = prospect(floor, ranking, self._blocker, self._config, job, now)
+        self._explained_at = max(began, self._explained_at) + (time.monotonic() - began) / _EXPLAINS_SHARE
+        return found
 
     def _on_report(self, name: str) -> None:
         """Most reports are heartbeats that change nothing which a pass depends on."""
@@ -220,6 +245,9 @@ class Placement:
             waiting=state.pending,
             placed=len(state.placed),
         )
+        self._count("passes")
+        self._count("pass_seconds", took_s)
+        self._blocker = plan.waits.blocker
         if self._rounds.puts_off:
             self._replan()
         await self._commit(plan.decisions)
@@ -230,8 +258,10 @@ class Placement:
             await self._leadership.commit(batch)
             for decision in batch:
                 node, job = getattr(decision, "node", None), getattr(decision, "job", None)
-                about = {"node": getattr(node, "name", node)} if node else {"job": job}
-                log.info(type(decision).__name__, **about)
+                about = {"job": job, "node": getattr(node, "name", node)}
+                log.info(type(decision).__name__, **{name: value for name, value in about.items() if value})
+                if counted := _COUNTED.get(type(decision)):
+                    self._count(counted)
 
     async def _send_orders(self) -> None:
         """To every node whose orders changed, and in answer to every report."""

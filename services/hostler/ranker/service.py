@@ -32,6 +32,8 @@ async def serve(process: Process) -> None:
     while True:
         began = time.monotonic()
         ranking = rank(state, config, reports.progress, time.time())
+        process.count("rankings")
+        process.count("ranking_seconds", time.monotonic() - began)
         await process.bus.publish(subjects.RANKING, ranking)
         # However fast jobs arrive, ranking takes a tenth of a core, unless it is too slow for a heartbeat.
         await asyncio.sleep(min(HEARTBEAT_S, 9 * (time.monotonic() - began)))

@@ -18,7 +18,7 @@ import structlog
 
 from hostler.agent import tree
 from hostler.agent.cpus.meter import Meter
-from hostler.agent.directory import Brief, MemberDir
+from hostler.agent.directory import Brief, Contained, MemberDir
 from hostler.proto.cpus import CpuUse, Grant
 from hostler.proto.files import write_atomically
 from hostler.proto.messages import HEARTBEAT_S
@@ -38,6 +38,7 @@ class Charge(NamedTuple):
     shim_pid: int
     brief: Brief
     grant: Grant | None
+    contained: Contained | None = None
 
 
 @dataclass
@@ -96,6 +97,8 @@ class Keeper:
                 _share(charge, kept, min(1.0, _MOST_WEIGHT / heaviest))
             if measures:
                 pids = _pids(charge, children)
+                if inside := charge.contained:
+                    pids += [inside.pid, *_below(inside.pid, children())]
                 kept.meter.read(pids, len(charge.brief.cores), self._gpus_s(charge), time.monotonic())
         self.uses = {key: kept.meter.use for key, kept in self._kept.items() if kept.meter.use}
 

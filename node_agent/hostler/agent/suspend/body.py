@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 
-from hostler.agent import tree
-from hostler.agent.directory import Brief
+from hostler.agent import containers, tree
+from hostler.agent.directory import Brief, Contained, MemberDir
 from hostler.agent.suspend.calls import Calls, EmulatedCalls
 from hostler.agent.suspend.cuda import CudaCalls
 from hostler.agent.suspend.mover import Mover, NotNowError
@@ -16,15 +16,20 @@ from hostler.proto.units import format_size
 class Body:
     """That of a job whose cards are its own. Its methods may raise what a Mover's do."""
 
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, directory: MemberDir, brief: Brief) -> None:
+        self._directory = directory
         self._brief = brief
         self._calls = _calls_for(brief)
         self._mover = Mover(self._calls, self.processes, brief.cgroup, not brief.launch.gpu_memory_mib)
 
     def processes(self) -> list[psutil.Process]:
+        if self._brief.launch.image and (contained := self._directory.read(Contained)):
+            return tree.in_container(contained)
         return [process for process in tree.descendants() if process.pid != self._calls.helper_pid]
 
     def suspend(self, image_mib: int) -> None:
+        if self._brief.launch.image and not self._directory.read(Contained):
+            raise NotNowError("its container has not started yet")
         self._lend_ram(image_mib)
         self._mover.out(image_mib, self._check_ram_for_two)
 
@@ -41,9 +46,12 @@ class Body:
 
     def _lend_ram(self, image_mib: int) -> None:
         """The driver keeps the image in the job's own processes, where it counts against their limit."""
-        if self._brief.cgroup:
-            with contextlib.suppress(OSError):
-                self._brief.cgroup.resize(self._brief.launch.memory_mib + image_mib)
+        memory_mib = self._brief.launch.memory_mib + image_mib
+        with contextlib.suppress(OSError):
+            if self._brief.cgroup:
+                self._brief.cgroup.resize(memory_mib)
+            elif self._brief.launch.image:
+                containers.resize(self._directory, self._brief, memory_mib)
 
     def _check_ram_for_two(self, size_mib: int) -> None:
         """A job that named no `memory` uses more than is booked, and the next one may do the same."""

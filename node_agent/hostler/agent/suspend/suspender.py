@@ -86,9 +86,7 @@ class Suspender:
                 self._body.thaw()
                 return
             with contextlib.suppress(OSError):
-                tree.pin(
-                    os.getpid(), lambda: [p.pid for p in self._body.processes()], self._cores, self._cgroup
-                )
+                tree.pin(os.getpid(), lambda: [p.pid for p in tree.descendants()], self._cores, self._cgroup)
         took_s = self._back(
             lambda why: self._say(Answer(number=number, state="blocked", at=began_at, reason=why))
         )

@@ -15,7 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hostler.agent import tree
-from hostler.agent.directory import Brief, MemberDir
+from hostler.agent.directory import Brief, Contained, MemberDir
 from hostler.agent.suspend.body import Body
 from hostler.agent.suspend.calls import NOT_SUPPORTED, DriverError
 from hostler.agent.suspend.mover import NotNowError, RuinedError
@@ -40,7 +40,7 @@ class Tenancy(Body):
     """
 
     def __init__(self, directory: MemberDir, brief: Brief, on_change: Callable[[], None]) -> None:
-        super().__init__(brief)
+        super().__init__(directory, brief)
         launch = brief.launch
         self.ruined: str | None = None
         self.rested_s = 0.0
@@ -196,27 +196,31 @@ class Tenancy(Body):
     def _claim(self) -> None:
         """The one guard: whatever the plan says, no memory comes onto the card without room for it."""
         brief = self._brief
-        others = [seat for key, seat in self._board.seats().items() if seat.claims and key != self._key]
+        others = {key: seat for key, seat in self._board.seats().items() if seat.claims and key != self._key}
         if self._new and not brief.launch.oversubscribes:  # so its node may have no driver to ask
             free_mib, held, margin_mib = brief.card_mib, Counter[int](), 0
         else:
-            free_mib, held = self._memory([seat.shim_pid for seat in others])
+            free_mib, held = self._memory(others)
             margin_mib = brief.margin_mib
-        neighbours = [(seat.share_mib, held[seat.shim_pid]) for seat in others]
+        neighbours = [(seat.share_mib, held[seat.shim_pid]) for seat in others.values()]
         if why := rules.lacks_room(self.seat.share_mib, free_mib, neighbours, margin_mib):
             raise NotNowError(why)
         self._board.sit(self._key, claimed := replace(self.seat, moving=True))
         self.seat = claimed
 
-    def _memory(self, shims: list[int]) -> tuple[int, Counter[int]]:
-        """What is free on the card, and what is held under each of these shims."""
+    def _memory(self, seats: dict[str, Seat]) -> tuple[int, Counter[int]]:
+        """What is free on the card, and what is held under the shim of each of these members."""
+        shims = {seat.shim_pid: seat.shim_pid for seat in seats.values()}
+        for key, seat in seats.items():
+            if contained := MemberDir(self._directory.path.parent / key).read(Contained):
+                shims[contained.pid] = seat.shim_pid
         try:
             (card,) = self._calls.memory()
         except DriverError as error:
             raise NotNowError(str(error)) from None
         held = Counter[int]()
         for pid, mib in (card.holders or {}).items():
-            held[tree.ancestor_among(pid, shims) or 0] += mib
+            held[tree.shim_of(pid, shims) or 0] += mib
         return card.free_mib, held
 
     def _park(self, freeze: bool) -> None:
@@ -243,7 +247,7 @@ class Tenancy(Body):
         """Its CPU side runs on, and may start another CUDA process."""
         if self._calls.real and not (self._new or self._mover.frozen) and now >= self._strays_at:
             self._strays_at = now + _STRAYS_EVERY_S
-            if os.getpid() in self._memory([os.getpid()])[1]:
+            if os.getpid() in self._memory({self._key: self.seat})[1]:
                 self._park(freeze=False)
 
     def _or_undo(self, move: Callable[[], object]) -> None:

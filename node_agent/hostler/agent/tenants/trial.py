@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hostler.agent import output
+from hostler.agent.code import Downloads
 from hostler.agent.cpus import cores
 from hostler.agent.cpus.layout import Place
 from hostler.agent.directory import MemberDir
@@ -62,6 +63,7 @@ async def _train(gpu: Gpu, config: Config, root: Path, in_turns: bool) -> tuple[
         config=AgentConfig(log_limit=Mib(1), driver_timeout=config.agent.driver_timeout),
         broker=BrokerConfig(turn=Seconds(_TURN_S)),
         on_news=lambda: None,
+        downloads=Downloads(root),
     )
     members = [MemberDir(root / str(job)) for job in range(1, TENANTS + 1)]
     with contextlib.ExitStack() as stack:

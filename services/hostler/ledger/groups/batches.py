@@ -21,7 +21,7 @@ def tend_array(state: State, array: Array) -> None:
     while array.todo and len(array.live) < at_once and array.counts[JobState.PENDING] < limits.WAITING_TASKS:
         index, rest = array.todo[-1][0], array.todo.pop()[1:]
         array.todo += [rest] if rest else []
-        task_spec = task_spec or replace(array.spec, array=None, after=())
+        task_spec = task_spec or replace(array.spec.for_a_part(), array=None, webhook=None)
         how = f"index {index} of {array.title}"
         task = make(state, task_spec, how, array, variables={"HOSTLER_ARRAY_INDEX": str(index)})
         assert isinstance(task, Job)
@@ -64,9 +64,7 @@ def why_no_rerun(state: State, entry: Entry, now: float) -> Refusal | None:
         detail = f"{entry.title} ended over {days} days ago, so its variables are erased; submit it again"
     elif not entry.rerun_as and any(map(state.is_archived, linked(state, [entry]))):
         detail = f"what {entry.title} builds on is archived; submit it again"
-    elif not entry.rerun_as and (
-        bad := [e for e in _awaited(state, entry) if e.state.finished and not e.is_done]
-    ):
+    elif not entry.rerun_as and (bad := [e for e in _awaited(state, entry) if _is_in_the_way(e, entry)]):
         detail = f"{entry.title} comes after {bad[0].title}, which {_ended(bad[0])}"
     else:
         return None
@@ -89,6 +87,10 @@ def _awaited(state: State, group: Group) -> Iterator[Entry]:
         while isinstance(entry, Group) and entry.rerun_as:
             entry = state.entries[entry.rerun_as]
         yield entry
+
+
+def _is_in_the_way(awaited: Entry, group: Group) -> bool:
+    return awaited.state.finished and not awaited.is_done and awaited.id not in group.spec.after_any
 
 
 def _make_steps(state: State, pipeline: Pipeline) -> None:

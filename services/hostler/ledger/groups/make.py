@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from hostler.ledger.entries import Array, Entry, Group, Line, Pipeline, Schedule, Service
+from hostler.ledger.groups.on_hold import serves
 from hostler.ledger.moves import dequeue, enqueue, finish, stir
 from hostler.ledger.state import Account, Job, Queue, Size, State
 from hostler.proto.job import JobSpec, JobState
@@ -32,6 +33,10 @@ def make(
         parent.parts.append(entry.id)
         parent.live[entry.id] = None
         parent.counts[entry.state] += 1
+    if spec.hold and not earlier:
+        entry.on_hold_by = spec.user
+    elif parent and not serves(entry):
+        entry.on_hold_by = parent.on_hold_by
     entry.awaits = frozenset(each for each in after if not state.entries[each].is_done)
     for awaited in sorted(entry.awaits):
         state.dependants.setdefault(awaited, []).append(entry.id)
@@ -52,7 +57,7 @@ def tell_dependants(state: State, awaited: Entry) -> None:
     for entry in (state.entries[each] for each in state.dependants.pop(awaited.id, ())):
         if entry.state.finished:
             continue
-        if not awaited.is_done:
+        if not awaited.is_done and awaited.id not in entry.spec.after_any:
             how = "failed" if awaited.state == JobState.FAILED else "did not finish"
             finish(state, entry, JobState.CANCELLED, f"not run, as {awaited.title} {how}", state.now)
             continue
@@ -64,6 +69,12 @@ def tell_dependants(state: State, awaited: Entry) -> None:
                 dequeue(state, entry)
                 entry.ready_at = entry.waiting_since = state.now
                 enqueue(state, entry)
+
+
+def new_job(number: int, spec: JobSpec, now: float) -> Job:
+    shapes = tuple(role.shape for role in spec.roles for _ in range(role.count))
+    queue, size = Queue(Account(spec.user, spec.team), shapes), Size.of(shapes)
+    return Job(number, spec, now, now, queue, size, size.weight, now)
 
 
 def _new(state: State, spec: JobSpec) -> Entry:
@@ -78,10 +89,8 @@ def _new(state: State, spec: JobSpec) -> Entry:
     elif spec.service:
         group = state.services[number] = Service(number, spec, now, wanted=spec.service.replicas)
     else:
-        shapes = tuple(role.shape for role in spec.roles for _ in range(role.count))
-        queue, size = Queue(Account(spec.user, spec.team), shapes), Size.of(shapes)
-        job = state.jobs[number] = Job(number, spec, now, now, queue, size, size.weight, now)
-        state.accounts[queue.account] += 1
+        job = state.jobs[number] = new_job(number, spec, now)
+        state.accounts[job.queue.account] += 1
         if job.is_replica:
             state.replicas[number] = job
         return job

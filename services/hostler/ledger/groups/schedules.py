@@ -49,7 +49,7 @@ def tend_schedule(state: State, schedule: Schedule) -> None:
 
 def _run(state: State, schedule: Schedule, event: Fired) -> None:
     spec, how = (
-        replace(schedule.spec, schedule=None, after=()),
+        replace(schedule.spec.for_a_part(), schedule=None),
         f"the run of {schedule.title} for {event.label}",
     )
     run = make(state, spec, how, schedule, variables={"HOSTLER_SCHEDULED_AT": event.label})

@@ -101,7 +101,7 @@ def _keep(state: State, service: Service, replicas: list[Job], wanted: int) -> N
         for spare in draining[max(0, wanted - sum(map(state.is_healthy, counted))) :]:
             retire(state, spare, f"{service.title} as its node is drained")
     for _ in range(wanted - len(counted)):
-        spec = replace(service.spec, kind="service", service=None, after=())
+        spec = replace(service.spec.for_a_part(), kind="service", service=None, webhook=None)
         make(state, spec, f"a replica of {service.title}", service)
     if len(counted) > wanted:
         zones = {each.id: _zone(state, each) for each in counted}

@@ -1,0 +1,41 @@
+"""Arguments that several commands take, and their completion."""
+
+import contextlib
+from typing import Annotated
+
+import typer
+
+from hostler.client import Client, HostlerError
+
+UNFINISHED = "pending,running,suspended,stopping"
+_OFFERED = 50
+
+
+def _job_ids(incomplete: str) -> list[str]:
+    """Without their names, which a shell's completion might take for code."""
+    with contextlib.suppress(HostlerError):
+        client = Client(retry_s=0)
+        found = client.jobs(state=UNFINISHED, limit=_OFFERED) + client.jobs(limit=_OFFERED)
+        return [each for each in dict.fromkeys(str(job.id) for job in found) if each.startswith(incomplete)]
+    return []
+
+
+def _node_names(incomplete: str) -> list[str]:
+    with contextlib.suppress(HostlerError):
+        return [node.name for node in Client(retry_s=0).nodes() if node.name.startswith(incomplete)]
+    return []
+
+
+JobId = Annotated[
+    int, typer.Argument(metavar="ID", show_default=False, help="The job.", autocompletion=_job_ids)
+]
+_IDS = typer.Argument(metavar="ID", show_default=False, help="One or more jobs.", autocompletion=_job_ids)
+JobIds = Annotated[list[int], _IDS]
+SomeJobIds = Annotated[list[int] | None, _IDS]
+NodeName = Annotated[
+    str, typer.Argument(metavar="NAME", show_default=False, help="The node.", autocompletion=_node_names)
+]
+OfState = Annotated[str | None, typer.Option("--state", help="Only these states, such as pending,running.")]
+OfUser = Annotated[str | None, typer.Option("--user", help="Only this user's jobs.")]
+OfTeam = Annotated[str | None, typer.Option("--team", help="Only this team's jobs.")]
+OfName = Annotated[str | None, typer.Option("--name", help="Only jobs of this name; * stands for any text.")]

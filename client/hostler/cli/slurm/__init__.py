@@ -1,0 +1,1 @@
+"""Reads a Slurm batch script as a job."""

@@ -1,0 +1,178 @@
+"""How srun on a gang's first node has tasks run on the others.
+
+Each of those listens on its member's port. It sends a challenge, and takes one signed line of JSON. Frames go
+back: a kind, a length and the bytes. When the connection ends, so do its tasks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hmac
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+EXIT = 0
+STOP_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTERM")
+_FRAME = struct.Struct("!BI")
+_LINE_BYTES = 4 << 20
+_SIGNS_WITHIN_S = 10
+# Another node may still be pulling an image.
+_OTHERS_COME_WITHIN_S = 1800
+_STRANGERS_AT_ONCE = 64
+
+
+def addresses() -> list[tuple[str, int]]:
+    """Of each member, in order."""
+    pairs = (
+        each.rpartition(":") for each in os.environ.get("HOSTLER_ADDRESSES_MAIN", "localhost:0").split(",")
+    )
+    return [(host.strip("[]"), int(port)) for host, _, port in pairs]
+
+
+def note_first_state(script: str) -> None:
+    os.environ["HOSTLER_FIRST_STATE"] = path = f"{script}.json"
+    env = {name: _digest(value) for name, value in os.environ.items()}
+    with open(path, "w") as file:
+        json.dump({"cwd": os.getcwd(), "env": env}, file)
+
+
+def changes_since() -> tuple[dict[str, str | None], str]:
+    """The variables that the script has set or unset, and the directory in which it began."""
+    with open(os.environ["HOSTLER_FIRST_STATE"]) as file:
+        first = json.load(file)
+    changed = {name: value for name, value in os.environ.items() if first["env"].get(name) != _digest(value)}
+    return {**dict.fromkeys(first["env"].keys() - os.environ.keys()), **changed}, first["cwd"]
+
+
+def _digest(value: str) -> str:
+    """No value is kept on the node's disk."""
+    return _signature(b"", os.fsencode(value)).decode()
+
+
+def start_task(argv: list[str], cwd: str, env: dict[str, str], **streams: Any) -> subprocess.Popen[bytes]:
+    """The shell says it if the command is not found, and gives the usual code."""
+    return subprocess.Popen(["/bin/sh", "-c", 'cd "$0" && exec "$@"', cwd, *argv], env=env, **streams)
+
+
+def exit_code(task: subprocess.Popen[bytes]) -> int:
+    code = task.wait()
+    return code if code >= 0 else 128 - code
+
+
+def call(address: tuple[str, int], request: dict[str, Any]) -> socket.socket:
+    connection = socket.create_connection(address)
+    line = json.dumps(request).encode()
+    connection.sendall(_signature(connection.recv(32, socket.MSG_WAITALL), line) + line + b"\n")
+    return connection
+
+
+def frames(connection: socket.socket) -> Iterator[tuple[int, bytes]]:
+    with connection.makefile("rb") as source:
+        while len(head := source.read(_FRAME.size)) == _FRAME.size:
+            kind, size = _FRAME.unpack(head)
+            yield kind, source.read(size)
+
+
+def hold_the_others() -> None:
+    """They live for as long as any process has these connections."""
+    deadline = time.monotonic() + _OTHERS_COME_WITHIN_S
+    for address in addresses()[1:]:
+        while True:
+            try:
+                with call(address, {}) as connection:
+                    fcntl.fcntl(connection, fcntl.F_DUPFD, 100)  # clear of those that scripts use
+                break
+            except OSError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+
+
+def serve() -> int:
+    """Tasks get a stop signal for themselves, so this stays for as long as the script does."""
+    host, port = addresses()[int(os.environ["SLURM_NODEID"])]
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host if host in ("127.0.0.1", "::1") else "", port), family=family)
+    held, strangers = threading.Event(), threading.Semaphore(_STRANGERS_AT_ONCE)
+    for name in STOP_SIGNALS:
+        signal.signal(signal.Signals[name], lambda number, _: held.is_set() or os._exit(128 + number))
+    while True:
+        connection, _ = listener.accept()
+        strangers.acquire()
+        threading.Thread(target=_answer, args=(connection, held, strangers.release), daemon=True).start()
+
+
+def _signature(challenge: bytes, line: bytes) -> bytes:
+    secret = os.environ["HOSTLER_CONTROL"].split()[2].encode()
+    return hmac.new(secret, challenge + line, "sha256").hexdigest().encode()
+
+
+def _answer(connection: socket.socket, held: threading.Event, is_known: Callable[[], None]) -> None:
+    with connection, connection.makefile("rb") as source:
+        try:
+            connection.settimeout(_SIGNS_WITHIN_S)
+            connection.sendall(challenge := os.urandom(32))
+            signed = source.readline(_LINE_BYTES)
+            connection.settimeout(None)
+        except OSError:
+            return
+        finally:
+            is_known()
+        if not hmac.compare_digest(signed[:64], _signature(challenge, signed[64:-1])):
+            return
+        if not (request := json.loads(signed[64:])):
+            held.set()
+        tasks = _run(connection, request) if request else []
+        with contextlib.suppress(OSError):
+            source.read(1)
+        if not request:
+            os._exit(0)
+        for task in tasks:
+            task.kill()
+
+
+def _run(connection: socket.socket, request: dict[str, Any]) -> list[subprocess.Popen[bytes]]:
+    lock = threading.Lock()
+
+    def send(kind: int, data: bytes) -> None:
+        with lock, contextlib.suppress(OSError):
+            connection.sendall(_FRAME.pack(kind, len(data)) + data)
+
+    def relay(kind: int, pipe: IO[bytes]) -> None:
+        while data := os.read(pipe.fileno(), 1 << 16):
+            send(kind, data)
+
+    def attend(task: subprocess.Popen[bytes]) -> None:
+        relays = [threading.Thread(target=relay, args=p) for p in ((1, task.stdout), (2, task.stderr))]
+        for each in relays:
+            each.start()
+        code = exit_code(task)
+        for each in relays:
+            each.join(2)  # something that it left behind may hold the pipe
+        send(EXIT, b"%d" % code)
+
+    tasks = []
+    for own in request["tasks"]:
+        env = for_task({**os.environ, **request["env"]}, own)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        tasks.append(start_task(request["argv"], os.path.abspath(request["cwd"]), env, **pipes))
+        threading.Thread(target=attend, args=(tasks[-1],), daemon=True).start()
+    return tasks
+
+
+def for_task(env: dict[str, str | None], own: dict[str, str | None]) -> dict[str, str]:
+    """A value of None takes a variable away. With GPUs for each task, it sees only its own."""
+    found = {name: value for name, value in {**env, **own}.items() if value is not None}
+    each, cards = int(found.get("SLURM_GPUS_PER_TASK") or 0), found.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if each and (own_cards := cards[int(found["SLURM_LOCALID"]) * each :][:each]):
+        found["CUDA_VISIBLE_DEVICES"] = ",".join(own_cards)
+    return found

@@ -1,0 +1,37 @@
+"""How a job, or all that a group has made and will make, is kept from starting."""
+
+from hostler.ledger.entries import Entry, Group, Line
+from hostler.ledger.moves import dequeue, enqueue
+from hostler.ledger.state import Job, State
+from hostler.proto.events import OnHold
+from hostler.proto.job import JobState
+from hostler.proto.problems import Refusal
+
+
+def why_no_hold(entry: Entry) -> Refusal | None:
+    if entry.state.finished:
+        return Refusal(f"{entry.title} has already ended as {entry.state}", "id", 409)
+    if serves(entry):
+        return Refusal(f"{entry.title} cannot be put on hold; scale the service to 0 instead", "id", 409)
+    return None
+
+
+def serves(entry: Entry) -> bool:
+    return entry.kind in ("service", "replica")
+
+
+def set_hold(state: State, entry: Entry, event: OnHold) -> None:
+    """What runs goes on to the end of its attempt."""
+    if bool(entry.on_hold_by) != event.on:
+        waits = entry if isinstance(entry, Job) and entry.state == JobState.PENDING else None
+        entry.on_hold_by = event.by if event.on else None
+        kind, did = ("on hold", "put it on hold") if event.on else ("released", "released it")
+        entry.story.append(Line(state.now, kind, f"{event.by} {did}"))
+        if waits:
+            dequeue(state, waits)
+            state.holds.pop(waits.id, None)
+            waits.ready_at = waits.waiting_since = state.now
+            enqueue(state, waits)
+    for part in map(state.entries.__getitem__, entry.live if isinstance(entry, Group) else ()):
+        if not serves(part):
+            set_hold(state, part, event)

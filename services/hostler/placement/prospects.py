@@ -1,0 +1,69 @@
+"""The answer to "why is it waiting, for how long, and what could I do?"."""
+
+from datetime import UTC, datetime
+
+from hostler.ledger.state import Job
+from hostler.placement import reasons
+from hostler.placement.booker import Booker
+from hostler.placement.changes import changes
+from hostler.placement.estimates import Guess, time_left, time_to_start
+from hostler.placement.floor import Floor
+from hostler.placement.gangs import place
+from hostler.placement.preempt import Preemptor
+from hostler.placement.teams import Teams
+from hostler.proto.config import Config
+from hostler.proto.job import JobState
+from hostler.proto.messages import Ranking
+from hostler.proto.units import MAX_DURATION_S
+from hostler.proto.views import Estimate, Prospect
+
+
+def prospect(
+    floor: Floor, ranking: Ranking, blocker: int | None, config: Config, job: Job, now: float
+) -> Prospect:
+    """`job` need not be in the state. Under a strict policy, no job passes the `blocker`."""
+    teams = Teams(floor, ranking.running)
+    Booker(floor, teams, config.placement.first_port)  # which puts the holds on the floor
+    preemptor = Preemptor(floor, ranking, teams, config.ranker.min_run, now)
+    left = time_left(floor, job, now)
+
+    def estimate(start: Guess) -> Estimate:
+        finish = left if start.in_s is not None else Guess(None, "its start is not known")
+        return Estimate(
+            start_at=_at(now, start),
+            start_reason=start.reason,
+            finish_at=_at(now + (start.in_s or 0.0), finish),
+            finish_reason=finish.reason,
+        )
+
+    if job.state not in (JobState.PENDING, JobState.SUSPENDED):
+        return Prospect(job=job.id, reason="", estimate=estimate(Guess(0.0, "it has started")))
+    behind = blocker is not None and blocker != job.id and job.id > blocker
+
+    def would_start(trial: Job) -> bool:
+        needs = floor.needs_of(trial)
+        if teams.active and not trial.live_attempt and teams.must_yield(trial):
+            needs = [need._replace(must_yield=True) for need in needs]
+        return not (behind or teams.bar(trial)) and bool(place(needs, floor.rooms_without([job.id])))
+
+    if would_start(job):
+        reason = "there is room for it"
+        return Prospect(job=job.id, reason=reason, starts_now=True, estimate=estimate(Guess(0.0, reason)))
+    bar, found = teams.bar(job), [] if job.live_attempt else list(changes(job, would_start))
+    advice: str | None
+    if job.live_attempt:
+        advice = "it is suspended, and can go on only where it is"
+    elif behind:
+        advice = f"nothing passes job {blocker} under the policy {ranking.policy}"
+    else:
+        advice = None if found else "no single change would let it start now"
+    start = Guess(None, "a quota keeps it") if bar else time_to_start(floor, preemptor, ranking, job, now)
+    reason = f"waiting behind job {blocker}" if behind else bar or reasons.explain(floor, preemptor, job)
+    return Prospect(job=job.id, reason=reason, changes=found, advice=advice, estimate=estimate(start))
+
+
+def _at(since: float, guess: Guess) -> datetime | None:
+    """A pace can be so slow that its end is beyond any calendar."""
+    return (
+        None if guess.in_s is None else datetime.fromtimestamp(since + min(guess.in_s, MAX_DURATION_S), UTC)
+    )
