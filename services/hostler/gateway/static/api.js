@@ -1,0 +1,43 @@
+// Requests to the gateway. Paths are relative, so that a proxy may serve it under a prefix.
+
+import { currentToken } from "./session.js";
+
+const ANSWERS_WITHIN_MS = 10_000;
+
+/** `status` is 0 if no answer came. */
+export class ApiError extends Error {
+  constructor(status, detail) {
+    super(detail);
+    this.status = status;
+  }
+
+  get passes() {
+    return this.status === 0 || this.status === 429 || this.status >= 500;
+  }
+}
+
+export function queryString(query) {
+  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  return given.length ? `?${new URLSearchParams(given)}` : "";
+}
+
+/** `read` takes the body from the response, within the same time limit. */
+export async function request(path, options = {}) {
+  const { query = {}, method = "GET", token = currentToken(), withinMs = ANSWERS_WITHIN_MS } = options;
+  const { signal, read = (response) => response.json() } = options;
+  try {
+    const response = await fetch(path + queryString(query), {
+      method,
+      headers: { Authorization: `Bearer ${token}` },
+      cache: "no-store",
+      signal: AbortSignal.any([AbortSignal.timeout(withinMs), signal].filter(Boolean)),
+    });
+    if (response.ok) return await read(response);
+    const problem = await response.json().catch(() => null);
+    throw new ApiError(response.status, problem?.detail ?? `the answer was HTTP ${response.status}`);
+  } catch (error) {
+    if (error instanceof ApiError || signal?.aborted) throw error;
+    const late = error.name === "TimeoutError" || error.name === "AbortError";
+    throw new ApiError(0, late ? `no answer came in ${withinMs / 1000}s` : "the gateway cannot be reached");
+  }
+}

@@ -1,0 +1,103 @@
+// Opens the page that the address names, for whoever is signed in.
+
+import { clusterPage } from "./cluster.js";
+import { h, render } from "./dom.js";
+import { frame } from "./frame.js";
+import { historyPage } from "./history.js";
+import { jobPage } from "./job.js";
+import { Live } from "./live.js";
+import { queuePage } from "./queue.js";
+import { currentRoute } from "./route.js";
+import { currentToken, forgetToken, whenForgottenElsewhere } from "./session.js";
+import { signInPage } from "./signin.js";
+import { harmless } from "./text.js";
+import { usagePage } from "./usage.js";
+
+const PAGES = new Map([
+  ["cluster", clusterPage],
+  ["queue", queuePage],
+  ["history", historyPage],
+  ["jobs", jobPage],
+  ["usage", usagePage],
+]);
+const READY_EVERY_MS = 5000;
+
+const root = document.getElementById("app");
+let session = null;
+let page = null;
+
+function begin() {
+  const live = new Live(paint, signOut);
+  const mine = (session = { live, me: null, notReady: null });
+  live.every(0, async () => {
+    mine.me = await live.get("v1/whoami");
+    open();
+    return false;
+  });
+  live.every(READY_EVERY_MS, async () => {
+    const why = (error) => (error.status === 503 ? error.message : Promise.reject(error));
+    mine.notReady = await live.get("readyz").then(() => null, why);
+  });
+  paint();
+}
+
+function signOut(why) {
+  page?.live.close();
+  session?.live.close();
+  page = session = null;
+  forgetToken();
+  getSelection().removeAllRanges();
+  document.querySelector("dialog")?.close();
+  document.title = "Sign in · Hostler";
+  root.replaceChildren();
+  signInPage(root, why, () => {
+    root.replaceChildren();
+    begin();
+  });
+}
+
+function open() {
+  if (!session?.me) return;
+  const [route, last] = [currentRoute(), page];
+  const live = new Live(paint, signOut);
+  const moved = last?.route.path !== route.path;
+  last?.live.close();
+  const view = (PAGES.get(route.page) ?? noPage)(route, live, session.me);
+  // With only a filter changed, what is shown stays until the new answer has come.
+  page = { route, live, view, shown: moved ? null : last.shown };
+  if (moved || route.query.page !== last.route.query.page || route.query.cursor !== last.route.query.cursor) {
+    getSelection().removeAllRanges();
+    if (moved || route.page !== "jobs") scrollTo(0, 0);
+  }
+  paint();
+  if (moved && last) document.querySelector("main").focus({ preventScroll: true });
+}
+
+function noPage(route, live) {
+  live.refusal = "there is no such page";
+  return () => null;
+}
+
+function paint() {
+  if (page) page.shown = page.view() ?? (page.live.refusal ? null : page.shown);
+  const { title, body } = page?.shown ?? {};
+  const refusal = page?.live.refusal ?? session.live.refusal;
+  const state = {
+    me: session.me,
+    route: page?.route,
+    trouble: page?.live.trouble ?? session.live.trouble,
+    answeredAt: page?.live.answeredAt,
+    notReady: session.notReady,
+    refusal,
+  };
+  document.title = harmless(title ? `${title} · Hostler` : "Hostler");
+  render(
+    root,
+    frame(state, body ?? (!refusal && h("p.empty", "Loading…")), () => signOut()),
+  );
+}
+
+addEventListener("hashchange", open);
+whenForgottenElsewhere(() => signOut());
+if (currentToken()) begin();
+else signOut();

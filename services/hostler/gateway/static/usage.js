@@ -1,0 +1,109 @@
+import { choice } from "./controls.js";
+import { h } from "./dom.js";
+import { saveCsv } from "./download.js";
+import { badge, bar, jobLink, section, table, tile } from "./parts.js";
+import { href } from "./route.js";
+import { count, number, percent } from "./text.js";
+
+const PERIODS = [
+  ["1d", "24 hours"],
+  ["", "7 days"],
+  ["30d", "30 days"],
+  ["365d", "Year"],
+  ["all", "All"],
+];
+const FIELDS = ["jobs", "gpu_hours", "idle_gpu_hours", "core_hours"];
+const MOST_ROWS = 200;
+const MOST_IDLE = 20;
+
+const hours = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 }).format;
+
+export function usagePage({ query }, live) {
+  const period = query.since || "7d";
+  let usage, quotas;
+  live.every(10_000, async () => {
+    [usage, { quotas }] = await Promise.all([
+      live.get("v1/usage", { since: period === "all" ? null : period }),
+      live.get("v1/quotas"),
+    ]);
+  });
+
+  return () => {
+    if (!usage) return null;
+    const total = (field) => usage.users.reduce((sum, use) => sum + use[field], 0);
+    const idleShare = total("idle_gpu_hours") / total("gpu_hours") || 0;
+    const tools = h(
+      "div.actions",
+      choice("Period", "since", period === "7d" ? "" : period, PERIODS),
+      h("button", { onclick: () => saveCsv(`hostler-usage-${period}.csv`, rowsOf(usage)) }, "Export CSV"),
+    );
+    const body = [
+      h("div.heading", h("h1", "Usage"), tools),
+      h(
+        "div.tiles",
+        tile("GPU-hours", hours(total("gpu_hours")), "held"),
+        tile("Idle GPU-hours", hours(total("idle_gpu_hours")), `${percent(idleShare)} of those held`),
+        tile("Core-hours", hours(total("core_hours")), "booked"),
+        tile("Jobs", number(total("jobs")), `of ${count(usage.users.length, "user")}`),
+      ),
+      h(
+        "div.pair",
+        section("By user", uses("User", "user", usage.users)),
+        h(
+          "div.stack",
+          section("By team", uses("Team", "team", usage.teams)),
+          quotas.length > 0 && section("Quotas now", quotaTable(quotas)),
+          usage.idle.length > 0 && section("GPUs held but idle", idleTable(usage.idle)),
+        ),
+      ),
+    ];
+    return { title: "Usage", body };
+  };
+}
+
+function rowsOf({ users, teams, since, until }) {
+  const row = (kind) => (use) => [kind, use.name, ...FIELDS.map((field) => use[field]), since, until];
+  return [
+    ["kind", "name", ...FIELDS, "since", "until"],
+    ...users.map(row("user")),
+    ...teams.map(row("team")),
+  ];
+}
+
+function uses(heading, filter, rows) {
+  if (!rows.length) return h("p.empty", "Nothing ran in this period.");
+  const named = ({ name }) =>
+    name === null ? h("span.quiet", "no team") : h("a", { href: href("history", { [filter]: name }) }, name);
+  const columns = [
+    [heading, "", (use) => [named(use), bar(use.gpu_hours / rows[0].gpu_hours)]],
+    ["GPU-hours", "number", (use) => hours(use.gpu_hours)],
+    ["Idle", "number", (use) => hours(use.idle_gpu_hours)],
+    ["Core-hours", "number", (use) => hours(use.core_hours)],
+    ["Jobs", "number", (use) => number(use.jobs)],
+  ];
+  return [
+    table("uses", columns, rows.slice(0, MOST_ROWS), (use) => JSON.stringify(use.name)),
+    rows.length > MOST_ROWS && h("p.quiet", `The export has ${number(rows.length - MOST_ROWS)} more.`),
+  ];
+}
+
+function quotaTable(quotas) {
+  const whose = ({ team, user }) => (team ? `Team ${team}` : user === "*" ? "Each user" : `User ${user}`);
+  const columns = [
+    ["For", "", (quota) => [whose(quota), bar(quota.gpus_in_use / quota.gpus)]],
+    ["Kind", "number", (quota) => (quota.team ? "guarantee" : "cap")],
+    ["GPUs", "number", (quota) => number(quota.gpus)],
+    ["In use", "number", (quota) => number(quota.gpus_in_use, 1)],
+  ];
+  return table("uses", columns, quotas, whose);
+}
+
+function idleTable(idle) {
+  const where = (each) => h("p.quiet", `${each.user}, on ${each.node}, GPU ${each.gpus.join(", ")}`);
+  const columns = [
+    ["Job", "", (each) => [jobLink(each.job, each.name), where(each)]],
+    ["State", "number", (each) => badge(each.state)],
+    ["Idle GPU-hours", "number", (each) => hours(each.idle_gpu_hours)],
+  ];
+  return table("uses", columns, idle.slice(0, MOST_IDLE), (each) => `${each.job} ${each.node} ${each.gpus}`);
+}
