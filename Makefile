@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Stand-in GPUs, unless the machine has real ones. More flags: make up UP_FLAGS="--port 9000"
 EMULATE = $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo --emulate-gpus 4)
 
-.PHONY: up demo install torch lint format test test-system test-faults
+.PHONY: up demo install torch lint format docs test test-system test-faults
 .PHONY: bench bench-traces bench-cpus bench-sharing bench-fleet bench-speed bench-scale
 
 up: install
@@ -31,6 +31,9 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+docs: install
+	$(BIN)/python docs/generate.py
+
 # Live tests mostly wait, so three files run at a time. They start thousands of interpreters, which would each
 # compile the sources anew where PYTHONDONTWRITEBYTECODE is set.
 test: lint
@@ -39,7 +42,7 @@ test: lint
 
 # What needs root, Docker, PyTorch or Chromium. A check that cannot run here says why it skips.
 test-system: $(VENV)/.dev torch
-	$(PIP) lightning transformers accelerate playwright schemathesis
+	$(PIP) lightning transformers accelerate playwright schemathesis jupyterlab
 	$(BIN)/pytest tests/system
 
 # The fault simulation's long form. Other seeds: make test-faults SEEDS="10000 20000"

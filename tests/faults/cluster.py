@@ -85,7 +85,8 @@ class Cluster:
                 agent.kill(for_s)
             case "cancel":
                 self.disturbed.add(job := rng.randint(1, truth.last_job + 1))
-                self.users.ask("cancel", {"force": rng.random() < 0.3}, job)
+                what = rng.choice(["cancel", "cancel", "hold", "release"])
+                self.users.ask(what, {"force": rng.random() < 0.3}, job)
             case "admin":
                 self.users.ask(what := rng.choice(["drain", "resume", "dead", "dead"]), {}, agent.name)
                 self.declared |= {f"declared {agent.name} dead"} if what == "dead" else set()
@@ -100,6 +101,10 @@ class Cluster:
         if not users.unanswered:
             for name in (name for name, known in truth.nodes.items() if known.drained):
                 users.ask("resume", {}, name)
+            for entry in (
+                each for each in truth.entries.values() if each.on_hold_by and not each.state.finished
+            ):
+                users.ask("release", {}, entry.id)
         return [
             *users.unanswered,
             *(entry.title for entry in truth.entries.values() if not entry.state.finished),

@@ -106,6 +106,8 @@ class Admission(Follower):
                     return e.Submitted(spec, request.key, "digest", request.user)
                 case "cancel":
                     event = policy.cancel(state, request.user, request.about, request.body)
+                case "hold" | "release":
+                    event = policy.hold(state, request.user, request.about, request.what == "hold")
                 case action:
                     event = admins.set_node(state, request.user, request.about, action, request.body)
         except RefusedError:

@@ -143,13 +143,14 @@ def test_watching_a_small_terminal_shows_what_runs_above_the_history(cluster):
     assert b"waiting for 1 GPU: a has 0 of 4 free" in screen
 
 
-def test_a_slurm_script_draws_warnings(cluster, tmp_path):
+def test_a_script_in_a_command_draws_warnings(cluster, tmp_path):
     (tmp_path / "job.sbatch").write_text("#!/bin/bash\n#SBATCH --gres=gpu:2\ntrue\n")
     assert (
         "the #SBATCH lines of job.sbatch are not read"
         in cluster.cli("run", "bash", "job.sbatch", cwd=tmp_path).stderr
     )
-    assert "write ./job.sbatch or bash job.sbatch" in cluster.cli("run", "job.sbatch", cwd=tmp_path).stderr
+    (tmp_path / "job.sh").write_text("true\n")
+    assert "write ./job.sh or bash job.sh" in cluster.cli("run", "job.sh", cwd=tmp_path).stderr
 
 
 def test_a_name_beyond_the_terminals_encoding_is_still_shown(cluster):

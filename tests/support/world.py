@@ -19,7 +19,8 @@ from hostler.proto import events as e
 from hostler.proto.codec import decode_record, encode
 from hostler.proto.config import Config, HistoryConfig, RankerConfig
 from hostler.proto.cpus import CpuControl
-from hostler.proto.job import Answer, Exit, Progress
+from hostler.proto.job import OF_NEW_AGENTS, Answer, Exit, Progress
+from hostler.proto.labels import CAN
 from hostler.proto.messages import Caller, GpuUse, MemberReport, Report
 from hostler.proto.node import Gpu, NodeInfo
 from hostler.proto.problems import RefusedError
@@ -35,6 +36,7 @@ def node(
     islands=(),
     numa=None,
     storage="",
+    can=OF_NEW_AGENTS,
     **labels,
 ):
     """`islands` are groups of GPUs joined by NVLink, and `numa` gives each GPU's NUMA node."""
@@ -57,6 +59,7 @@ def node(
         gpus=cards,
         storage=storage,
         labels=labels,
+        abilities=tuple(CAN + field for field in can),
     )
 
 
@@ -117,8 +120,8 @@ class World:
             self.state, self.config.ranker, lambda j: self.progress.get(j.id), self.now
         )
 
-    def plan(self):
-        reports = {
+    def reports(self):
+        return {
             name: Report(
                 node=n.info,
                 accounts=True,
@@ -132,12 +135,16 @@ class World:
             for name, n in self.state.nodes.items()
             if n.silent_since is None
         }
-        offers = offer(self.state, reports, self.config.broker) if self.broker_runs else None
+
+    def offers(self):
+        return offer(self.state, self.reports(), self.config.broker) if self.broker_runs else None
+
+    def plan(self):
         return allocate(
             self.state,
-            reports,
+            self.reports(),
             self.ranking(),
-            offers,
+            self.offers(),
             self.config,
             self.now,
             cpus=self.cpus,

@@ -1,4 +1,4 @@
-"""What test_compose.py runs on deploy/compose.ha.yaml. It prints how long each loss held things up."""
+"""What test_docker.py runs on deploy/compose.ha.yaml. It prints how long each loss held things up."""
 
 import re
 import subprocess

@@ -1,4 +1,4 @@
-"""What test_compose.py runs where `docker compose` works. It uses volumes of its own."""
+"""What test_docker.py runs where `docker compose` works. It uses volumes of its own."""
 
 import json
 import re

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import socket
 import tempfile
 from pathlib import Path
 
@@ -100,3 +101,35 @@ def test_no_directory_is_given_away_where_a_user_could_have_put_a_link(shared):
     (taken := ledger / str(client.jobs(limit=1)[0].id + 1)).mkdir()
     os.chown(taken, pwd.getpwnam("bin").pw_uid, 0)
     assert "is another account's" in shared.wait(client.submit("true").id).reason
+
+
+def test_a_script_its_snapshot_and_its_files_are_its_users_own(shared, tmp_path):
+    client, account = as_user(shared, "nobody"), pwd.getpwnam("nobody")
+    (tmp_path / "code").touch()
+    script = f"echo hi > /dev/stderr; ln -s {shared.dir}/token link; stat -c %U code out"
+    job = shared.wait(
+        client.submit(["a"], script=script, snapshot=client.snapshot(tmp_path), output="out").id
+    )
+    assert b"".join(client.read_file(job.id, "out")).split() == [b"hi", b"nobody", b"nobody"]
+    (copy,) = shared.dir.glob(f"agent/checkpoints/*/{job.id}-code")
+    os.link(shared.dir / "token", copy / "hard")
+    for name in ("link", "hard"):
+        assert shared.http("GET", f"/v1/jobs/{job.id}/file?path={name}").status == 409
+    assert copy.stat().st_uid == account.pw_uid
+    assert shared.wait(client.submit("true", output=f"{shared.dir}/token").id).reason.endswith(
+        "Permission denied"
+    )
+
+
+def test_the_agent_connects_only_to_a_socket_of_the_jobs_own(shared):
+    client = as_user(shared, "nobody")
+    with socket.socket(socket.AF_UNIX) as roots:
+        roots.bind(path := str(shared.root / "roots"))
+        roots.listen()
+        job = client.submit(f"ln -s {path} $HOSTLER_SOCKET; echo up; sleep 600", interactive=True).id
+        shared.printed(shared.running(job).id, "up")
+        upgrade = {"Upgrade": "websocket", "Connection": "upgrade", "Sec-WebSocket-Version": "13"}
+        answer = shared.http(
+            "GET", f"/v1/jobs/{job}/socket", None, upgrade | {"Sec-WebSocket-Key": "A" * 22 + "=="}
+        )
+    assert answer.json["detail"] == "its socket: it is not a socket of the job's own"

@@ -75,7 +75,7 @@ def test_a_default_never_makes_a_job_too_large():
         ({"progress": "step ([0-9]+)"}, "progress", "give the total as epochs"),
         ({"progress": "(?P<done>.)(?P<totl>.)"}, "progress", "but not totl"),
         ({"user": "a\nb"}, "user", "one line"),
-        ({"image": "ubuntu"}, "image", "does not support containers"),
+        ({"image": "--privileged"}, "image", "the name of an image"),
         ({"after": [1]}, "after", "there is no job 1"),
     ],
     ids=lambda value: str(value)[:30],

@@ -165,7 +165,11 @@ def _announce(text: str) -> None:
 
 
 def _welcome(client: Client, home: ClusterDir) -> str:
-    lines = [f"Hostler is ready at {client.url}", f"  files  {home.path} (the admin token is in `token`)"]
+    lines = [
+        f"Hostler is ready at {client.url}",
+        f"  page   open that in a browser, and sign in with the token in {home.token}",
+        f"  files  {home.path}",
+    ]
     nodes = client.nodes()
     for node in nodes:
         gpus = ", ".join(f"{n} x {model}" for model, n in Counter(gpu.model for gpu in node.gpus).items())

@@ -108,11 +108,11 @@ async def _terminal(client: Client, job_id: int) -> None:
         while link := await _connect(session, client, job_id):
             tell_size()
             sending = asyncio.create_task(send(link))
-            async for message in link:
-                write_output([message.data] if message.type == aiohttp.WSMsgType.BINARY else [])
+            while (message := await link.receive()).type == aiohttp.WSMsgType.BINARY:
+                write_output([message.data])
             sending.cancel()
             # The job closes it as it ends, or when its user comes back to it from elsewhere.
-            if link.close_code == aiohttp.WSCloseCode.OK or has_left.is_set():
+            if message[:2] == (aiohttp.WSMsgType.CLOSE, aiohttp.WSCloseCode.OK) or has_left.is_set():
                 return
 
 

@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -142,7 +143,6 @@ class _First:
         self._brief = brief
         self._script = env.pop(SCRIPT_VARIABLE, "")
         self._env = env
-        self._argv = _argv(directory, brief, env)
         self._files: list[int | None] = []
 
     def run(self) -> int | Exit:
@@ -179,6 +179,8 @@ class _First:
                     f"{account.name} cannot reach {brief.checkpoint_dir}; keep agent.dir and "
                     "agent.checkpoint_root where every user may pass, such as under /var/lib"
                 )
+            if "HOSTLER_TOOLS" in self._env and not os.access(sys.executable, os.X_OK):
+                self._env["HOSTLER_PYTHON"] = "python3"  # which will do for the tools
         if brief.launch.script:
             (self._directory.own / "script").write_bytes(self._script.encode())
         doing = "its snapshot could not be unpacked"
@@ -195,10 +197,11 @@ class _First:
         return None
 
     def _exec(self) -> Exit:
+        argv = _argv(self._directory, self._brief, self._env)
         try:
-            os.execvpe(self._argv[0], self._argv, self._env)
+            os.execvpe(argv[0], argv, self._env)
         except OSError as error:
-            return exits.not_executed(self._argv[0], error)
+            return exits.not_executed(argv[0], error)
 
     def _with_copies(self, pipes: list[tuple[int, int]]) -> int:
         """After a stop signal, it goes on for whatever the command started, which may be saving."""
@@ -244,7 +247,8 @@ class _First:
             return 1
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)
         streams = (pipes[0][1], pipes[-1][1]) if pipes else (1, 2)
-        outcome = containers.run(self._directory, self._brief, self._argv, self._env, streams)
+        argv = _argv(self._directory, self._brief, self._env)
+        outcome = containers.run(self._directory, self._brief, argv, self._env, streams)
         for _, writing in pipes:
             os.close(writing)
         os.waitpid(pid, 0)

@@ -1,9 +1,12 @@
 """Unpacks a snapshot with the job's own rights, once for all that share its directory."""
 
 import fcntl
+import gzip
 import os
 import shutil
+import tarfile
 import time
+import zlib
 from pathlib import Path
 
 from hostler.proto import limits
@@ -18,16 +21,13 @@ _TICK_S = 0.02
 
 def unpack(packed: int, directory: Path) -> None:
     """Raises OSError."""
-    import tarfile
-    import zlib
-
     with open(directory / MARK, "ab") as mark, open(packed, "rb") as source:
         fcntl.flock(mark, fcntl.LOCK_EX)
         if os.fstat(mark.fileno()).st_size:
             return
         total, links = 0, dict[Path, str]()
         try:
-            with tarfile.open(fileobj=source, mode="r|gz") as archive:
+            with gzip.open(source) as plain, tarfile.open(fileobj=plain, mode="r|") as archive:
                 for number, entry in enumerate(archive):
                     path, total = _within(directory, entry.name), total + entry.size
                     if total > limits.SNAPSHOT_UNPACKED_BYTES or number >= limits.SNAPSHOT_FILES:
@@ -42,7 +42,7 @@ def unpack(packed: int, directory: Path) -> None:
                         path.chmod(entry.mode & 0o755 | 0o600)
                     elif not entry.isdir():
                         raise ValueError(f"{quoted(entry.name)} is no file, directory or symbolic link")
-        except (tarfile.TarError, zlib.error, EOFError, ValueError) as error:
+        except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
             raise OSError(0, str(error)) from None
         for path, target in links.items():  # last, so that nothing is written through one
             path.unlink(missing_ok=True)

@@ -111,8 +111,9 @@ async def open_socket(call: Call) -> web.StreamResponse:
     try:
         with contextlib.suppress(RefusedError):
             async for message in socket:
-                if message.type == WSMsgType.BINARY:
-                    await run(node, Relay(member.key, connection, "write", message.data))
+                data = message.data if message.type == WSMsgType.BINARY else b""
+                await run(node, Relay(member.key, connection, "write", data))
+        await socket.close(code=WSCloseCode.TRY_AGAIN_LATER)
     finally:
         reading.cancel()
         call.cluster.process.spawn(_close(call, node, Relay(member.key, connection, "close")))

@@ -196,7 +196,7 @@ async def get_metrics(call: Call) -> web.Response:
 
 
 async def get_openapi(_: Call) -> web.Response:
-    """This document."""
+    """The OpenAPI document."""
     return json_response(_document())
 
 

@@ -218,6 +218,11 @@ class Job(Entry):
         return self.spec.kind == "service"
 
     @property
+    def waits_for_room(self) -> bool:
+        """Advice may still name one that has since been put on hold."""
+        return self.state is JobState.SUSPENDED or (self.state is JobState.PENDING and not self.is_blocked)
+
+    @property
     def live_attempt(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts and self.attempts[-1].finished_at is None else None
 

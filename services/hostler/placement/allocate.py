@@ -19,14 +19,13 @@ from hostler.placement.rounds import Rounds
 from hostler.placement.teams import Teams
 from hostler.proto.config import Config
 from hostler.proto.events import Booking
-from hostler.proto.job import JobState, Member
+from hostler.proto.job import Member
 from hostler.proto.messages import Offers, Ranking, Report, Waits
 
 # No more than the ranker sends of one queue, so that a pass never runs off the end of a ranking.
 MOST_STARTS = 128
 # This part of the cluster, or one job, can be given to overdue jobs at a time.
 OVERDUE_SHARE = 0.25
-_WAITING = (JobState.PENDING, JobState.SUSPENDED)
 _MOST_REASONS = 100
 _MOST_OWN_REASONS = 500
 NO_RANKING = Ranking(seq=0, policy="", strict=False, waiting={}, running={})
@@ -312,7 +311,7 @@ class _Pass:
 
     def _waits(self, job_id: int) -> bool:
         job = None if job_id in self._served else self._state.jobs.get(job_id)
-        return job is not None and job.state in _WAITING
+        return job is not None and job.waits_for_room
 
     def _in_order(self, full: Container[Queue]) -> Iterator[Job]:
         """Ranked jobs, then the rest as they arrived. Of those, a queue is left once it is found full."""

@@ -1,4 +1,4 @@
-"""The compose files on a real Docker engine: the offline one beside the checkout, or the machine's."""
+"""The compose files, and jobs in containers, on Docker: the engine beside the checkout, or the machine's."""
 
 import os
 import shutil
@@ -13,8 +13,8 @@ OFFLINE_DOCKER = REPO.parent / "shared/tools/offline-docker"
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("steps", ["compose_steps", "compose_ha_steps"])
-def test_the_compose_stack(tmp_path, steps):
+@pytest.mark.parametrize("steps", ["compose_steps", "compose_ha_steps", "container_steps"])
+def test_with_docker(tmp_path, steps):
     check = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", f"tests/system/{steps}.py"]
     if OFFLINE_DOCKER.exists() and os.geteuid() == 0:
         pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--constraint", REPO / "constraints.txt"]

@@ -1,0 +1,44 @@
+"""Rewrites the manual's tables that come from the code: `make docs`. A test sees that they are current."""
+
+import re
+from pathlib import Path
+
+from hostler.gateway import metrics
+from hostler.gateway.routes import ROUTES
+from hostler.proto.request import JobRequest
+
+PAGES = sorted(Path(__file__).parent.glob("*.md"))
+_TABLE = re.compile(r"(<!-- make docs: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def routes():
+    yield "Route", "What it does", "Body"
+    for route in ROUTES:
+        query = "&".join(f"{name}=" for name in route.query)
+        notes = " For admins." * route.admin + " It needs no token." * route.public
+        body = ", ".join(f"`{name}`" for name in getattr(route.body, "__annotations__", ()))
+        body = {JobRequest: "[A job's fields](jobs.md#fields)", bytes: "The file"}.get(route.body, body)
+        yield f"`{route.method} {route.path}{'?' * bool(query)}{query}`", route.handle.__doc__ + notes, body
+
+
+def figures():
+    yield "Metric", "From", "Meaning"
+    for name, meaning in metrics.GAUGES.items():
+        yield f"`{name}`", "every part" * name.startswith("process_"), meaning
+    for name, (part, meaning) in metrics.COUNTERS.items():
+        yield f"`{name}_total`", part or "every part", meaning
+
+
+def current(text):
+    def table(match):
+        headings, *rows = {"routes": routes, "metrics": figures}[match[2]]()
+        lines = [f"| {' | '.join(row)} |\n" for row in (headings, *rows)]
+        lines.insert(1, f"{'|---' * len(headings)}|\n")
+        return match[1] + "".join(lines) + match[3]
+
+    return _TABLE.sub(table, text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(current(page.read_text()))

@@ -1,0 +1,109 @@
+"""Slurm's batch scripts, and the files that a job's output is copied to."""
+
+import socket
+
+import pytest
+
+from tests.support.cluster import REPO, alive, gate, until
+
+
+def submit(cluster, directory, text, *flags, arguments=()):
+    (directory / "job.sbatch").write_bytes(text.encode())
+    return int(cluster.cli("submit", *flags, "job.sbatch", *arguments, cwd=directory, check=True).stdout)
+
+
+def test_the_example(cluster):
+    lines = cluster.cli("run", REPO / "examples/job.sbatch", check=True).stdout.splitlines()
+    assert (lines[0].endswith("has 2 tasks on a"), sorted(lines[1:])) == (
+        True,
+        ["Task 0 of 2", "Task 1 of 2"],
+    )
+
+
+def test_a_script_runs_as_it_was_when_it_was_submitted(cluster, tmp_path):
+    text = """#!/bin/bash -e
+#SBATCH -J sweep -a 3,5 -c 2 -o logs/%x-%a.out -e logs/%A_%a.err
+echo "$1 $OPERATORS_SECRET $SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT $SLURM_CPUS_PER_TASK $SLURM_NTASKS"
+printenv SLURM_NTASKS HOSTLER_SCRIPT || echo "$SLURM_ARRAY_JOB_ID" >&2
+""".replace("\n", "\r\n")
+    array = submit(cluster, tmp_path, text, "--hold", arguments=["--fast"])
+    (tmp_path / "job.sbatch").write_text("exit 1")
+    cluster.client.release(array)
+    assert cluster.wait(array).state == "succeeded"
+    assert {path.name: path.read_text() for path in (tmp_path / "logs").iterdir()} == {
+        **{f"sweep-{index}.out": f"--fast of-the-shell {index}/2 2 1\n" for index in (3, 5)},
+        **{f"{array}_{index}.err": f"{array}\n" for index in (3, 5)},
+    }
+    assert "printenv" not in cluster.http("GET", f"/v1/jobs/{array}").body.decode()
+
+
+def test_a_script_that_requeues_itself_at_its_signal_goes_on_in_the_same_file(cluster, tmp_path):
+    text = """#!/bin/bash
+#SBATCH --signal=B:USR1@60
+trap 'scontrol requeue $SLURM_JOB_ID; sleep 600' USR1
+echo "restarts: ${SLURM_RESTART_COUNT:-0}"
+[ -n "$SLURM_RESTART_COUNT" ] || { sleep 600 & wait; }
+"""
+    job = cluster.wait(submit(cluster, tmp_path, text, "--time-limit=2s"))
+    assert [attempt.reason for attempt in job.attempts] == ["it asked to be requeued", "exit code 0"]
+    said = (tmp_path / f"slurm-{job.id}.out").read_text().splitlines()
+    assert [line for line in said if line.startswith("restarts")] == ["restarts: 0", "restarts: 1"]
+
+
+def test_srun_reaches_the_other_nodes_and_the_script_runs_once(start, tmp_path):
+    cluster = start("--emulate-gpus=2")
+    cluster.add_agent("b")
+    cluster.node_when("b", lambda node: node.state == "ready")
+    text = f"""#!/bin/bash
+#SBATCH -N 2 --ntasks-per-node=2 --gpus-per-task=1
+echo "once, for $HOSTLER_ADDRESSES_MAIN"
+export MADE_UP=$RANDOM; mkdir sub; cd sub
+srun bash -c 'echo task $SLURM_PROCID $SLURM_LOCALID $SLURM_NTASKS $SLURMD_NODENAME \
+    $MADE_UP $PWD $CUDA_VISIBLE_DEVICES'
+{gate(tmp_path / "go")}
+srun -K bash -c '[ $SLURM_PROCID = 3 ] && exit 7; sleep 600'
+"""
+    job = submit(cluster, tmp_path, text)
+    until(lambda: cluster.output(job).count("task ") == 4, lambda: cluster.output(job))
+    once, *tasks = (tmp_path / f"slurm-{job}.out").read_text().splitlines()
+    _, ranks, local, of, nodes, made_up, directories, cards = zip(*sorted(map(str.split, tasks)), strict=True)
+    assert (ranks, local, set(of), sorted(nodes)) == (tuple("0123"), tuple("0101"), {"4"}, list("aabb"))
+    assert (len(set(made_up)), set(directories), len(set(cards))) == (1, {str(tmp_path / "sub")}, 4)
+    with socket.create_connection(("127.0.0.1", int(once.rpartition(":")[2]))) as stranger:
+        stranger.recv(32, socket.MSG_WAITALL)
+        stranger.sendall(b"0" * 64 + b"{}\n")
+        assert stranger.recv(1) == b""
+    (tmp_path / "go").touch()
+    assert cluster.wait(job).exit_code == 7
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("seq 200000; sleep 600 &", "exit code 0"),
+        ("seq 200000; kill -SEGV $$", "killed by signal 11 (SIGSEGV)"),
+    ],
+)
+def test_a_file_gets_all_of_the_output_and_the_job_ends_as_it_would_without(
+    cluster, tmp_path, command, reason
+):
+    (file := tmp_path / "out").write_text("an earlier job's\n")
+    assert cluster.run(command, output=str(file)).reason == reason
+    assert file.read_text().split() == [str(n) for n in range(1, 200001)]
+
+
+def test_a_file_gets_what_is_printed_while_saving_after_the_shell_has_gone(cluster, tmp_path):
+    inner = f"trap '{gate(tmp_path / 'go')}; echo saved; exit' TERM; echo $PPID; sleep 600 & wait"
+    job = cluster.submit(["sh", "-c", 'bash -c "$0"; true', inner], output=f">>{tmp_path}/out")
+    shell = int(cluster.printed(job, "\n"))
+    cluster.client.cancel(job)
+    until(lambda: not alive(shell))
+    (tmp_path / "go").touch()
+    cluster.wait(job)
+    assert (tmp_path / "out").read_text().endswith("saved\n")
+
+
+def test_a_file_that_cannot_be_made_or_is_full_is_named(cluster):
+    assert cluster.run("true", output="/proc/no/%j").reason.startswith("a file for its output: '/proc/no': ")
+    job = cluster.run("echo a", output="/dev/full")
+    assert (job.state, "No space left" in job.last_lines[-1]) == ("succeeded", True)
