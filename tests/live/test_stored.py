@@ -7,6 +7,8 @@ format-1-preemption.msgpack is the records of a ledger with gangs, holds and eac
 format-2.msgpack is the records of a ledger with every kind of group and event, and format-2.json its outcome.
 format-3.msgpack is the records of a ledger with tokens, an archive and a node that was lost. format-3.tar.gz
 is that ledger with snapshots and trimmed, format-3-backup.zip its backup, and format-3.json its jobs.
+format-4.msgpack is the records of a ledger with holds, webhooks and a job that requeued itself.
+format-4-backup.zip has a script with a snapshot, on hold.
 curve-1.msgpack is one value of the stream HOSTLER_CURVES.
 tenants-1.json is an oversubscribing booking, a seat, a posted plan and a value of HOSTLER_PEAKS.
 """
@@ -159,5 +161,33 @@ def test_format_3(tmp_path, source):
         assert (
             cluster.http("POST", "/v1/jobs", {"command": "other"}, {"Idempotency-Key": "kept"}).status == 409
         )
+    finally:
+        cluster.close()
+
+
+def test_the_records_of_format_4():
+    state = replayed("format-4.msgpack")
+    assert [
+        (e.state, e.on_hold_by, " ".join(line.kind for line in e.story)) for e in state.entries.values()
+    ] == [
+        ("failed", None, "submitted started requeued started failed webhook"),
+        ("running", None, "submitted ready started"),
+        ("running", "bo", "submitted released on hold"),
+        ("succeeded", "bo", "submitted released started on hold succeeded"),
+        ("pending", "bo", "submitted"),
+        ("cancelled", None, "submitted cancelled"),
+    ]
+    assert (list(state.unnotified), state.jobs[1].spec.output, state.jobs[2].spec.image) == (
+        [6],
+        "%j.out",
+        "python",
+    )
+
+
+def test_a_backup_of_format_4(tmp_path):
+    cluster = Cluster(tmp_path)
+    cluster.cli("restore", STORED / "format-4-backup.zip", "--dir", cluster.dir, check=True)
+    try:
+        assert cluster.wait(cluster.start().client.release(1).id).last_lines == ["still here"]
     finally:
         cluster.close()

@@ -44,5 +44,5 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]+)(?:#([^)]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(errors="ignore"), re.MULTILINE)
         assert not anchor or anchor in [
-            heading.lower().replace(" ", "-").translate(dict.fromkeys(b".'")) for heading in headings
+            heading.lower().replace(" ", "-").translate(dict.fromkeys(b".,'")) for heading in headings
         ]
