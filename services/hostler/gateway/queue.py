@@ -1,5 +1,6 @@
 """The unfinished jobs, in the order in which they go."""
 
+import asyncio
 import time
 from collections import Counter
 from itertools import chain
@@ -17,6 +18,8 @@ from hostler.proto.job import JobState
 _PAGE_JOBS = 100
 # An order is used for so many times as long as it took to make, so that a crowd of pages costs little.
 _KEPT_TIMES = 20
+# Other requests have their turn after so many jobs.
+_AT_A_TIME = 5000
 
 
 class _Order:
@@ -48,14 +51,21 @@ class _Order:
             cls.last = cls(cluster)
         return cls.last
 
+    async def places_of(self, wanted: search.Search) -> list[int]:
+        found: list[int] = []
+        for first in range(0, len(self.jobs), _AT_A_TIME):
+            some = enumerate(self.jobs[first : first + _AT_A_TIME], first)
+            found += [place for place, job in some if wanted.matches(job)]
+            await asyncio.sleep(0)
+        return found
+
 
 async def get_queue(call: Call) -> web.Response:
     """List the unfinished jobs: those that run, those that wait, in rank order, and those that may not."""
     order, query = _Order.of(call.cluster), call.query
     places: range | list[int] = range(len(order.jobs))
     if query.keys() & search.FILTERS.keys():
-        matches = search.Search.of(query).matches
-        places = [place for place, job in enumerate(order.jobs) if matches(job)]
+        places = await order.places_of(search.Search.of(query))
     first, presenter = query.get("offset", 0), Presenter(call.cluster)
     shown = [
         views.QueuedJob(order.waiting.index(at) + 1 if at in order.waiting else None, presenter.job(job))
