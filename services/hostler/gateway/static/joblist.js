@@ -14,7 +14,7 @@ export function asked(job) {
   return `${job.nodes > 1 ? `${job.nodes} × ` : ""}${gpus}${job.gpu_model ? `, ${job.gpu_model}` : ""}`;
 }
 
-const two = (first, second) => [h("span.first", first), h("span.second.quiet", second)];
+const two = (first, second, title) => [h("span.first", { title }, first), h("span.second.quiet", second)];
 
 function time(job) {
   if (job.state === "pending") return two(duration(secondsSince(job.submitted_at)), "since submit");
@@ -24,8 +24,8 @@ function time(job) {
 
 const PLACE = ["Place", "place", ({ place }) => place && number(place)];
 const COLUMNS = [
-  ["Job", "name", (job) => two(jobLink(job.id, job.name), `${job.kind} ${job.id}`)],
-  ["User", "user", (job) => two(job.user, job.team)],
+  ["Job", "name", (job) => two(jobLink(job.id, job.name), `${job.kind} ${job.id}`, job.name)],
+  ["User", "user", (job) => two(job.user, job.team, job.user)],
   ["State", "state", jobBadge],
   ["Asks for", "asks", asked],
   ["Progress", "done", (job) => job.progress && progressBar(job.progress)],

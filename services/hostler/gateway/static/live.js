@@ -55,7 +55,7 @@ export class Live {
 
   /** Until `load` returns false, or is refused. One that `waits` is slow on purpose. */
   async every(intervalMs, load, { waits = false } = {}) {
-    for (let failures = 0, more = true; more && !this.closed;) {
+    for (let failures = 0, tookMs = 0, more = true; more && !this.closed;) {
       if (document.hidden) {
         await this.#sleep(LONGEST_REST_MS);
         continue;
@@ -74,9 +74,11 @@ export class Live {
         failures += 1;
       }
       this.paint();
-      const rest = Math.max(intervalMs, waits ? 0 : RESTS_TIMES * (performance.now() - began));
+      // One slow answer may be a passing stall, so it is the quicker of two that counts.
+      const slowMs = Math.min(tookMs, (tookMs = performance.now() - began));
+      const rest = Math.min(LONGEST_REST_MS, Math.max(intervalMs, waits ? 0 : RESTS_TIMES * slowMs));
       const retry = Math.min(LONGEST_RETRY_MS, 500 * 2 ** failures);
-      if (more) await this.#sleep(failures ? retry : Math.min(rest, Math.max(intervalMs, LONGEST_REST_MS)));
+      if (more) await this.#sleep(failures ? retry : rest);
     }
   }
 

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { badge, bar, jobLink, joined, share } from "./parts.js";
 import { href } from "./route.js";
-import { count, duration, number, percent, size } from "./text.js";
+import { count, duration, number, partOfSize, percent, size } from "./text.js";
 
 const MOST_LINKS = 12;
 const HUES = [212, 34, 254, 180, 310, 88, 152];
@@ -39,7 +39,7 @@ export function nodeCard(node, jobs) {
       ),
       meter(
         "RAM",
-        `${number(node.memory_booked_mib / 1024)}/${size(node.memory_mib)} booked` +
+        `${partOfSize(node.memory_booked_mib, node.memory_mib)} booked` +
           used(size(node.memory_used_mib), node.memory_used_mib),
         bar(node.memory_booked_mib / node.memory_mib),
       ),
@@ -73,8 +73,7 @@ function links(ids) {
 function gpuCard(node, gpu, jobs) {
   const kind = gpu.shared ? "shared" : gpu.jobs.length ? "held" : "vacant";
   const busy = gpu.utilisation_percent;
-  const memory =
-    gpu.memory_used_mib === null ? "" : `${number(gpu.memory_used_mib / 1024, 1)}/${size(gpu.memory_mib)}`;
+  const memory = gpu.memory_used_mib === null ? "" : partOfSize(gpu.memory_used_mib, gpu.memory_mib);
   return h(
     "li.gpu",
     { key: gpu.uuid, class: kind, style: { "--hue": kind === "held" ? hueOf(gpu.users[0]) : HUES[0] } },

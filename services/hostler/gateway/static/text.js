@@ -33,6 +33,8 @@ export function size(mib) {
   return mib >= 1024 ? `${number(mib / 1024, 1)} GiB` : `${number(mib)} MiB`;
 }
 
+export const partOfSize = (mib, wholeMib) => `${number(mib / 1024, 1)}/${number(wholeMib / 1024, 1)} GiB`;
+
 /** The two largest units, such as 2h30m. */
 export function duration(seconds) {
   const whole = Math.max(0, Math.round(seconds));
