@@ -49,7 +49,7 @@ def blind(need, room):
         ([(pages, "dump_state", forgetful)], "has a state of its own|made two jobs|is lost"),
         ([(Books, "fits", lambda *_: True), (fit, "_free_by_model", blind)], "is booked twice"),
         (
-            [(nodes, "fall_silent", lambda state, name: nodes._give_up(state, state.nodes[name], "x"))],
+            [(nodes, "fall_silent", lambda state, name: nodes._lose_its_jobs(state, state.nodes[name], "x"))],
             "survive",
         ),
         (

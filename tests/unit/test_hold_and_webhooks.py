@@ -63,9 +63,10 @@ def test_a_hold_outlasts_a_dependency_and_gives_up_the_room_that_was_held(world)
     first = world.start(gpus=2, preempt="never")
     after, overdue = world.submit(after=first, hold=True), world.submit(gpus=2)
     world.now += 10_000
-    world.decide()
+    late = world.decide()
     assert list(world.state.holds) == [overdue]
     hold(world, overdue)
+    world.write(*late)
     world.end(first)
     assert (world.state.holds, world.schedule(), world.state_of(after)) == ({}, {}, "pending")
 

@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from hostler.client import Client, HostlerError
+from hostler.proto.job import UNFINISHED
+from hostler.proto.problems import UserError
+from hostler.proto.units import parse_duration
 
-UNFINISHED = "pending,running,suspended,stopping"
 _OFFERED = 50
 
 
@@ -39,3 +41,10 @@ OfState = Annotated[str | None, typer.Option("--state", help="Only these states,
 OfUser = Annotated[str | None, typer.Option("--user", help="Only this user's jobs.")]
 OfTeam = Annotated[str | None, typer.Option("--team", help="Only this team's jobs.")]
 OfName = Annotated[str | None, typer.Option("--name", help="Only jobs of this name; * stands for any text.")]
+
+
+def duration_s(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise UserError(f"{flag}: {error}") from None

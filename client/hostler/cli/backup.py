@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hostler.cli.cluster import RunningDir, Settings, require_linux, running_dir
+from hostler.cli.server import RunningDir, Settings, require_linux, running_dir
 from hostler.cli.terminal import say
 from hostler.proto.home import ClusterDir, default_dir
 from hostler.proto.problems import UserError

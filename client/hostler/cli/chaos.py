@@ -11,7 +11,7 @@ import typer
 
 from hostler.cli import load_options as options
 from hostler.cli import terminal
-from hostler.cli.cluster import Settings, require_linux
+from hostler.cli.server import Settings, require_linux
 from hostler.cli.terminal import JsonFlag, print_json, say
 from hostler.client import Client
 from hostler.proto.home import ClusterDir

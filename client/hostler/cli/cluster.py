@@ -11,18 +11,14 @@ from typing import Annotated
 
 import typer
 
+from hostler.cli.server import ConfigFile, Settings, require_linux
 from hostler.client import Client
-from hostler.client.discovery import local_clusters
 from hostler.proto.home import ClusterDir, default_dir
 from hostler.proto.problems import UserError
 from hostler.proto.subjects import SERVICES
 from hostler.proto.text import count, quoted, suggest
 from hostler.proto.units import format_size
 
-ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="Settings, as TOML.")]
-Settings = Annotated[
-    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override one setting.")
-]
 EmulateGpus = Annotated[str | None, typer.Option(metavar="N", help="Add this many stand-in GPUs.")]
 GpuMemory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Each stand-in's memory.  [default: 16GiB]")
@@ -32,15 +28,6 @@ Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="RAM to offer; 
 Labels = Annotated[
     list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="Label the node, as in zone=east.")
 ]
-RunningDir = Annotated[
-    Path | None,
-    typer.Option("--dir", metavar="DIR", help="That of `hostler up`.  [default: the one that runs here]"),
-]
-
-
-def running_dir(directory: Path | None) -> ClusterDir:
-    running = [] if directory else list(local_clusters().values())
-    return running[0] if len(running) == 1 else ClusterDir((directory or default_dir()).resolve())
 
 
 def up(
@@ -144,11 +131,6 @@ def _become(name: str, config_file: Path | None, settings: list[str]) -> None:
         [f"--config={config_file}"] if config_file else []
     )
     os.execv(sys.executable, [sys.executable, "-P", "-m", f"hostler.{name}", *arguments])
-
-
-def require_linux() -> None:
-    if sys.platform != "linux":
-        raise UserError("a cluster runs on Linux; from here, use one through HOSTLER_URL and HOSTLER_TOKEN")
 
 
 def _overrides(section: str, **flags: object) -> list[str]:

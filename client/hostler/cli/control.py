@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from hostler.cli import terminal
-from hostler.cli.arguments import UNFINISHED, OfName, OfState, OfTeam, OfUser, SomeJobIds
+from hostler.cli.arguments import OfName, OfState, OfTeam, OfUser, SomeJobIds
 from hostler.cli.terminal import JsonFlag, print_json, say
 from hostler.client import ApiError, Client, Job, JobState
+from hostler.proto.job import UNFINISHED
 from hostler.proto.problems import UserError
 from hostler.proto.text import count, listed
 

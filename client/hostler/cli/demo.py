@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from hostler.cli import load_options as options
 from hostler.cli import loadgen, teams, terminal
-from hostler.cli.cluster import require_linux
+from hostler.cli.server import require_linux
 from hostler.cli.terminal import say
 from hostler.client import Client
 from hostler.proto.problems import UserError

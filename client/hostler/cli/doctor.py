@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from hostler.cli import terminal
-from hostler.cli.cluster import ConfigFile, Settings, require_linux
+from hostler.cli.server import ConfigFile, Settings, require_linux
 from hostler.cli.terminal import JsonFlag, print_json
 
 _COLOURS = {"ok": "green", "limited": "yellow", "skipped": "dim", "failed": "red"}

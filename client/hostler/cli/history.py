@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
+from hostler.cli.arguments import duration_s
 from hostler.cli.terminal import harmless, say, write_output
 from hostler.client import Client, Job
 from hostler.proto.problems import UserError
 from hostler.proto.text import count
-from hostler.proto.units import parse_duration
 
 # Where the comma is the decimal mark, a spreadsheet begins a new cell at each semicolon.
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20]|')")
@@ -37,10 +37,7 @@ def history(
     ] = None,
 ) -> None:
     """Export the jobs as CSV, without their commands or environments."""
-    try:
-        cutoff = None if since is None else datetime.now(UTC) - timedelta(seconds=parse_duration(since))
-    except ValueError as error:
-        raise UserError(f"--since: {error}") from None
+    cutoff = None if since is None else datetime.now(UTC) - timedelta(seconds=duration_s("--since", since))
     jobs = [job for job in Client().jobs(user=user, parts=True) if job.kind in ("job", "task")]
     jobs = [job for job in jobs if cutoff is None or job.submitted_at >= cutoff]
     data = as_csv(sorted(jobs, key=lambda job: job.id)).encode()

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from hostler.cli import attend
-from hostler.cli.arguments import JobId
+from hostler.cli.arguments import JobId, duration_s
 from hostler.cli.flags import shipped, takes_a_job
 from hostler.cli.terminal import say
 from hostler.client import Client, Job, JobState
 from hostler.proto.problems import UserError
-from hostler.proto.units import format_duration, parse_duration
+from hostler.proto.units import format_duration
 
 Idle = Annotated[str, typer.Option(metavar="DURATION", help="End it once it has been idle for so long.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port here, or any free one if that is taken.")]
@@ -56,11 +56,8 @@ def attach(job_id: JobId, port: Port = 8888) -> None:
 
 
 def _seconds(idle: str) -> float:
-    try:
-        if (idle_s := parse_duration(idle)) < 1:
-            raise ValueError("it must be at least 1s")
-    except ValueError as error:
-        raise UserError(f"--idle: {error}") from None
+    if (idle_s := duration_s("--idle", idle)) < 1:
+        raise UserError("--idle must be at least 1s")
     return idle_s
 
 

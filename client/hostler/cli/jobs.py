@@ -1,4 +1,4 @@
-"""The commands that look at jobs and nodes, and wait for jobs."""
+"""The commands that look at jobs, and wait for them."""
 
 import functools
 import time
@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hostler.cli import attend, tables, terminal, why
-from hostler.cli.arguments import JobId, JobIds, OfName, OfState, OfTeam, OfUser
+from hostler.cli.arguments import JobId, JobIds, OfName, OfState, OfTeam, OfUser, duration_s
 from hostler.cli.terminal import JsonFlag, print_json, say
 from hostler.client import Client, Job, JobState
-from hostler.proto.problems import UserError
-from hostler.proto.units import parse_duration
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -116,10 +114,7 @@ def wait(
     as_json: JsonFlag = False,
 ) -> None:
     """Wait for jobs to end. Exits with the code of the first that did not succeed."""
-    try:
-        deadline = None if timeout is None else time.monotonic() + parse_duration(timeout)
-    except ValueError as error:
-        raise UserError(f"--timeout: {error}") from None
+    deadline = None if timeout is None else time.monotonic() + duration_s("--timeout", timeout)
     client = Client()
     ended = []
     for job in [client.job(job_id) for job_id in job_ids]:  # a wrong id is an error now, not in three days
@@ -132,14 +127,3 @@ def wait(
     if as_json:
         print_json({"jobs": ended})
     raise typer.Exit(next(filter(None, map(attend.exit_code, ended)), 0))
-
-
-def nodes(as_json: JsonFlag = False) -> None:
-    """List nodes and their GPUs: what is booked, of how much, and what is in use."""
-    listed = Client().nodes()
-    if as_json:
-        print_json({"nodes": listed})
-    elif listed:
-        terminal.show(*tables.nodes(listed))
-    else:
-        say("No node has joined yet.")

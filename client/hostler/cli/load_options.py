@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
+from hostler.cli.arguments import duration_s
 from hostler.proto.problems import UserError
-from hostler.proto.units import parse_duration
 
 if TYPE_CHECKING:
     from hostler.loadgen import sizing
@@ -59,10 +59,7 @@ Seed = Annotated[int, typer.Option(help="One seed gives one set of jobs.")]
 
 
 def seconds(flag: str, text: str, may_be_zero: bool = False) -> float:
-    try:
-        parsed = 0.0 if text.strip() == "0" else parse_duration(text)
-    except ValueError as error:
-        raise UserError(f"{flag}: {error}") from None
+    parsed = 0.0 if text.strip() == "0" else duration_s(flag, text)
     if not (parsed or may_be_zero):
         raise UserError(f"{flag} must be more than 0s")
     return parsed

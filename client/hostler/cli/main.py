@@ -27,7 +27,7 @@ _COMMANDS: list[str | tuple[str, str, list[str]]] = [
     *("jobs.jobs", "top.top", "jobs.show", "why.why", "jobs.logs", "jobs.wait", "cp.cp"),
     *("control.cancel", "control.hold", "control.release"),
     *("groups.rerun", "groups.replicas", "groups.scale"),
-    *("jobs.nodes", "gpus.gpus", "teams.quota", "teams.usage", "history.history", "tokens.whoami"),
+    *("nodes.nodes", "gpus.gpus", "teams.quota", "teams.usage", "history.history", "tokens.whoami"),
     *("doctor.doctor", "cluster.agent", "cluster.service", "backup.backup", "backup.restore"),
     ("token", "Give users tokens, and revoke them.", ["tokens.create", "tokens.list_", "tokens.revoke"]),
     (

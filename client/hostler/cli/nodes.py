@@ -1,17 +1,28 @@
-"""`hostler node`: adding a machine, and taking one out of use."""
+"""`hostler nodes` and `hostler node`: listing machines, adding one, and taking one out of use."""
 
 from typing import Annotated
 
 import typer
 
-from hostler.cli import terminal
+from hostler.cli import tables, terminal
 from hostler.cli.arguments import NodeName
-from hostler.cli.cluster import RunningDir, running_dir
+from hostler.cli.server import RunningDir, running_dir
 from hostler.cli.terminal import JsonFlag, print_json, say
 from hostler.client import Client, Node
 from hostler.proto.text import listed
 
 OneGpu = Annotated[int | None, typer.Option(metavar="INDEX", help="Only this GPU of it.")]
+
+
+def nodes(as_json: JsonFlag = False) -> None:
+    """List nodes and their GPUs: what is booked, of how much, and what is in use."""
+    listed = Client().nodes()
+    if as_json:
+        print_json({"nodes": listed})
+    elif listed:
+        terminal.show(*tables.nodes(listed))
+    else:
+        say("No node has joined yet.")
 
 
 def add(

@@ -61,7 +61,7 @@ def _raw() -> Iterator[None]:
 async def _connect(session: aiohttp.ClientSession, client: Client, job_id: int) -> _Socket | None:
     """It is tried until the job listens. None if that has ended."""
     while True:
-        url, headers, tls = client._transport.websocket(f"/v1/jobs/{job_id}/socket")
+        url, headers, tls = client._transport.endpoint(f"/v1/jobs/{job_id}/socket")
         try:
             return await session.ws_connect(url, headers=headers, ssl=tls or True, heartbeat=_PING_S)
         except aiohttp.WSServerHandshakeError as error:

@@ -159,7 +159,7 @@ class Client:
         while not job.state.finished:
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"job {job_id} is still {job.state}: {job.reason}")
-            job = self._held(job_id, min(left_s, _POLL_S), min(left_s, _PATIENCE * self._retry_s))
+            job = self._polled(job_id, min(left_s, _POLL_S), min(left_s, _PATIENCE * self._retry_s))
         return job
 
     def cancel(
@@ -293,9 +293,9 @@ class Client:
             if not follow or group.state.finished:
                 return
             last = made[-1].id if made else last
-            group = self._held(group.id, 0.0 if made else _PARTS_POLL_S, _PATIENCE * self._retry_s)
+            group = self._polled(group.id, 0.0 if made else _PARTS_POLL_S, _PATIENCE * self._retry_s)
 
-    def _held(self, job_id: int, wait_s: float, retry_s: float) -> Job:
+    def _polled(self, job_id: int, wait_s: float, retry_s: float) -> Job:
         """Once it has ended, or after `wait_s`."""
         answer = self._transport.request(
             "GET", f"/v1/jobs/{int(job_id)}", retry_s, {"wait": f"{wait_s:.3f}s"}

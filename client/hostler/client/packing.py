@@ -14,11 +14,12 @@ from pathspec import GitIgnoreSpec
 
 from hostler.client.errors import HostlerError
 from hostler.proto import limits
+from hostler.proto.job import SNAPSHOT_MARK
 from hostler.proto.units import format_size
 
 # The second is read last, so it can take back with a ! what the first says.
 _IGNORE_FILES = (".gitignore", ".hostlerignore")
-_NEVER = (".git", ".hostler-snapshot")
+_NEVER = (".git", SNAPSHOT_MARK)
 _DEEPEST = 100
 _HINT = "leave some out in .gitignore or .hostlerignore"
 

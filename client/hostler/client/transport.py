@@ -128,8 +128,8 @@ class Transport:
                 why = f"{error.verify_message}; HOSTLER_CA_FILE names the certificate to trust"
             raise UnreachableError(f"cannot reach {gateway.url}: {why}") from error
 
-    def websocket(self, path: str) -> tuple[str, dict[str, str], ssl.SSLContext | None]:
-        """Its URL, headers and trust, at the gateway that answered last."""
+    def endpoint(self, path: str) -> tuple[str, dict[str, str], ssl.SSLContext | None]:
+        """For another HTTP client: the URL, headers and trust, at the gateway that answered last."""
         return self._gateway.url + path, {"Authorization": f"Bearer {self._token}"}, self._tls
 
     def _leave(self, gateway: _Gateway) -> None:

@@ -1,1 +1,1 @@
-"""Generates workloads and plays them against a cluster."""
+"""Generates or reads workloads, and plays them on a live cluster or a simulated one."""

@@ -1,6 +1,7 @@
 """An agent without processes, I/O or a clock, which takes orders by the rules of the real one.
 
 Its jobs have the command `work SECONDS EXIT_CODE`. They can be suspended, and save their work when stopped.
+Only tests and benchmarks use it.
 """
 
 import math

@@ -13,6 +13,7 @@ import msgspec
 
 from hostler.client import Client, Job
 from hostler.loadgen.plans import Planned
+from hostler.proto.job import UNFINISHED
 from hostler.proto.views import Problem
 
 _CONNECTIONS = 64
@@ -73,11 +74,10 @@ class _Replay:
             await asyncio.wait_for(self._stopping.wait(), seconds)
 
     async def _submit_all(self) -> None:
-        headers = {"Authorization": f"Bearer {self._client.token}"}
         room = asyncio.Semaphore(_CONNECTIONS)
         timeout = aiohttp.ClientTimeout(total=30)
         async with (
-            aiohttp.ClientSession(headers=headers, timeout=timeout) as session,
+            aiohttp.ClientSession(timeout=timeout) as session,
             asyncio.TaskGroup() as tasks,
         ):
             began = time.monotonic()
@@ -93,10 +93,13 @@ class _Replay:
     async def _submit(self, session: aiohttp.ClientSession, number: int, due: float) -> None:
         """Latency counts from when the job was due, so a backlog on our side is not hidden."""
         played = self._played[number]
-        url, key = f"{self._client.url}/v1/jobs", {"Idempotency-Key": f"loadgen-{self._run_id}-{number}"}
+        request, key = self._planned[number].request, {"Idempotency-Key": f"loadgen-{self._run_id}-{number}"}
         for _ in range(_TRIES):
+            url, headers, tls = self._client._transport.endpoint("/v1/jobs")
             try:
-                async with session.post(url, json=self._planned[number].request, headers=key) as response:
+                async with session.post(
+                    url, json=request, headers=headers | key, ssl=tls or True
+                ) as response:
                     body = await response.read()
                 if response.status == 201:
                     played.latency_s = max(0.0, time.monotonic() - due)
@@ -116,7 +119,7 @@ class _Replay:
         known = set(self._unfinished)
 
         def ended() -> list[Job]:
-            live = {job.id for job in self._client.jobs(state="pending,running,suspended,stopping")}
+            live = {job.id for job in self._client.jobs(state=UNFINISHED)}
             return [self._client.job(job_id) for job_id in known - live]
 
         for job in await asyncio.to_thread(ended):

@@ -11,12 +11,12 @@ member may be gone by the time that a slow rank gets there.
 
 import contextlib
 import hmac
-import ipaddress
 import selectors
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hostler.agent.ports import listen
 from hostler.proto import limits
 from hostler.proto.job import Gang
 
@@ -114,23 +114,3 @@ class Control:
 
 def variable(gang: Gang, port: int) -> str:
     return f"{gang.address} {port} {gang.secret}"
-
-
-def listen(address: str, port: int) -> socket.socket:
-    """On loopback if that is where the members meet, and otherwise everywhere, as torchrun does."""
-    with contextlib.suppress(ValueError):
-        if (ip := ipaddress.ip_address(address)).is_loopback:
-            return socket.create_server(
-                (address, port), family=socket.AF_INET6 if ip.version == 6 else socket.AF_INET
-            )
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("", port))
-
-
-def is_taken(port: int) -> bool:
-    try:
-        listen("", port).close()
-    except OSError:
-        return True
-    return False

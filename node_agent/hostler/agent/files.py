@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import PurePosixPath
 
 from hostler.agent.directory import Brief
-from hostler.agent.unpack import MARK
 from hostler.proto import limits
 from hostler.proto.errands import Fetched, ListFiles, ReadFile
+from hostler.proto.job import SNAPSHOT_MARK
 from hostler.proto.views import File
 
 _PAGE_FILES = 1000
@@ -26,7 +26,7 @@ def listing(brief: Brief, errand: ListFiles) -> Fetched:
         unpacked_ns = -1
         if not parts and brief.code_dir and not errand.checkpoints:
             with contextlib.suppress(FileNotFoundError):
-                unpacked_ns = os.lstat(MARK, dir_fd=parent).st_mtime_ns
+                unpacked_ns = os.lstat(SNAPSHOT_MARK, dir_fd=parent).st_mtime_ns
         if parts:
             os.lstat(parts[-1], dir_fd=parent)
         walk = _Walk(brief, after, unpacked_ns)
@@ -90,7 +90,7 @@ class _Walk:
     ) -> Generator[File, None, None]:
         for shown, name in sorted((_text(name), name) for name in only or os.listdir(directory)):
             path = (*above, shown)
-            if path >= self._after[: len(path)] and path != (MARK,):
+            if path >= self._after[: len(path)] and path != (SNAPSHOT_MARK,):
                 with contextlib.suppress(FileNotFoundError):
                     yield from self._entry(directory, name, path)
 

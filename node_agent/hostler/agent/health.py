@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 
 from hostler.proto.job import Launch
+from hostler.proto.urls import host_port
 
 _EVERY_S = 1.0
 _WHILE_STARTING_S = 0.25
@@ -53,7 +54,7 @@ async def check(host: str, port: int, path: str | None) -> str:
             try:
                 if path is None:
                     return ""
-                authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+                authority = host_port(host, port)
                 writer.write(
                     f"GET {path} HTTP/1.1\r\nHost: {authority}\r\nConnection: close\r\n\r\n".encode()
                 )

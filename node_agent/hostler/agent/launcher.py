@@ -14,7 +14,7 @@ from hostler.agent.accounts import account_for, close_up, let_through, require_o
 from hostler.agent.cgroups import Cgroup
 from hostler.agent.code import Downloads
 from hostler.agent.cpus.cores import Core
-from hostler.agent.cpus.layout import Place
+from hostler.agent.cpus.layout import CoreSet
 from hostler.agent.directory import Brief, MemberDir
 from hostler.agent.shims import Shims
 from hostler.agent.suspend.mover import RESTORE_MARGIN_MIB
@@ -38,7 +38,7 @@ class Launcher:
     downloads: Downloads
     shims: Shims = field(default_factory=Shims)
 
-    def brief(self, key: str, ledger: str, seq: int, launch: Launch, place: Place) -> Brief:
+    def brief(self, key: str, ledger: str, seq: int, launch: Launch, place: CoreSet) -> Brief:
         """Raises NoAccountError."""
         cards = [gpu for gpu in self.node.gpus if gpu.uuid in launch.gpus]
         emulated = any(gpu.emulated for gpu in cards)

@@ -18,11 +18,11 @@ from msgspec.structs import replace
 from hostler.agent import containers, exits, output, tree
 from hostler.agent.accounts import NoAccountError
 from hostler.agent.cpus.keeper import Charge
-from hostler.agent.cpus.layout import Claim, Place, lay_out
+from hostler.agent.cpus.layout import Claim, CoreSet, lay_out
 from hostler.agent.directory import Brief, Contained, MemberDir, Status
 from hostler.agent.lateness import Lateness
 from hostler.agent.launcher import Launcher
-from hostler.agent.tenants.keeper import Lodger
+from hostler.agent.tenants.keeper import Tenant
 from hostler.proto.cpus import Grant
 from hostler.proto.job import Exit, Launch, MakeWay, Stop
 from hostler.proto.messages import MemberReport, Order, Orders
@@ -65,7 +65,7 @@ def unsettled(root: Path) -> list[MemberDir]:
 
 
 class Members:
-    def __init__(self, root: Path, count: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(self, root: Path, count: Callable[[str], None]) -> None:
         self._count = count
         self._root = root
         self._members: dict[str, _Member] = {}
@@ -74,7 +74,7 @@ class Members:
         self._orders: Orders | None = None
         self._lateness = Lateness()
         self._fault = ("", -math.inf)
-        self._laid_out: tuple[list[Claim], dict[str, Place]] = ([], {})
+        self._laid_out: tuple[list[Claim], dict[str, CoreSet]] = ([], {})
         self.shim_pids: dict[int, int] = {}
         root.mkdir(mode=0o700, exist_ok=True)
         for directory in unsettled(root):
@@ -157,9 +157,9 @@ class Members:
             if self._orders and member.brief and member.status and member.has_cores
         }
 
-    def lodgers(self) -> list[Lodger]:
+    def tenants(self) -> list[Tenant]:
         return [
-            Lodger(member.directory, member.brief, member.status.shim_pid)
+            Tenant(member.directory, member.brief, member.status.shim_pid)
             for member in self._running()
             if member.brief and member.status and member.brief.launch.gpu_memory_mib
         ]
@@ -203,7 +203,7 @@ class Members:
         ordered = {order.key for order in self._orders.members}
         return [member for member in self._running() if member.directory.key not in ordered]
 
-    def _begin(self, order: Order, orders: Orders, launcher: Launcher, place: Place | None) -> None:
+    def _begin(self, order: Order, orders: Orders, launcher: Launcher, place: CoreSet | None) -> None:
         member = _Member(MemberDir(self._root / order.key), grant=order.grant)
         self._members[order.key] = member
         if member.directory.path.exists():
@@ -239,7 +239,7 @@ class Members:
         self._stirred.add(key)
         launcher.on_news()
 
-    def _share_cores(self, orders: Orders, may_launch: bool, launcher: Launcher) -> dict[str, Place]:
+    def _share_cores(self, orders: Orders, may_launch: bool, launcher: Launcher) -> dict[str, CoreSet]:
         """For those that run, and then for those that these orders resume or start."""
         running, coming = [], []
         ordered = {order.key: order for order in orders.members}
@@ -264,13 +264,13 @@ class Members:
                 self._move(self._members[claim.key], places[claim.key])
         return places
 
-    def _move(self, member: _Member, place: Place) -> None:
+    def _move(self, member: _Member, place: CoreSet) -> None:
         if member.brief and place != (member.brief.slots, member.brief.cores):
             brief = replace(member.brief, slots=place.slots, cores=place.cores)
             member.directory.write(brief, durable=not member.grant)
             member.brief = brief
 
-    def _make_way(self, member: _Member, order: MakeWay, place: Place | None) -> None:
+    def _make_way(self, member: _Member, order: MakeWay, place: CoreSet | None) -> None:
         if member.exit or member.brief is None or member.make_way == order:
             return
         # With the disk full, this is tried again with the next orders.

@@ -149,7 +149,7 @@ class Agent:
             for question in self._launcher.downloads.questions():
                 await bus.publish(subjects.want_code(name), question)
             self._keeper.keep(charges := self._members.charges())
-            self._tenants.look(self._members.lodgers())
+            self._tenants.look(self._members.tenants())
             self._health.watch(self._members.replicas())
             members = self._members.reports(self._tenants.uses(), self._health.faults)
             if beat := time.monotonic() >= beat_at:

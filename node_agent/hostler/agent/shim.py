@@ -22,7 +22,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from hostler.agent import containers, control, exits, tree
+from hostler.agent import containers, control, exits, ports, tree
 from hostler.agent.directory import Brief, MemberDir, Outgrown, Status
 from hostler.agent.execute import HANDLED, execute
 from hostler.agent.output import CHUNK_BYTES, OutputWriter
@@ -93,7 +93,7 @@ class Shim:
         if self._directory.read(Stop):
             return exits.stopped_before_start()
         gang, port = self._launch.gang, self._launch.port
-        if port and control.is_taken(port):
+        if port and ports.is_taken(port):
             return exits.port_taken(port)
         if gang and gang.rank == 0 and (taken := self._open_ports(gang, env)):
             return exits.port_taken(taken)
@@ -164,11 +164,11 @@ class Shim:
     def _open_ports(self, gang: Gang, env: dict[str, str]) -> int | None:
         """The port that is taken, if one is. On one node nobody else has to know them, so any will do."""
         try:
-            control.listen(gang.address, gang.port).close()
+            ports.listen(gang.address, gang.port).close()
         except OSError:
             if gang.size > 1:
                 return gang.port
-            with control.listen(gang.address, 0) as spare:
+            with ports.listen(gang.address, 0) as spare:
                 ours = [name for name in ("MASTER_PORT", "PET_MASTER_PORT") if env[name] == str(gang.port)]
                 env |= dict.fromkeys(ours, str(spare.getsockname()[1]))
         try:

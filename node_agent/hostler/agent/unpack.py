@@ -10,18 +10,17 @@ import zlib
 from pathlib import Path
 
 from hostler.proto import limits
+from hostler.proto.job import SNAPSHOT_MARK
 from hostler.proto.text import quoted
 from hostler.proto.units import format_size
 
-# Empty until all is unpacked. What is newer than it, a job has written.
-MARK = ".hostler-snapshot"
 # Files that are written within one tick of the kernel have the same time.
 _TICK_S = 0.02
 
 
 def unpack(packed: int, directory: Path) -> None:
     """Raises OSError."""
-    with open(directory / MARK, "ab") as mark, open(packed, "rb") as source:
+    with open(directory / SNAPSHOT_MARK, "ab") as mark, open(packed, "rb") as source:
         fcntl.flock(mark, fcntl.LOCK_EX)
         if os.fstat(mark.fileno()).st_size:
             return
@@ -52,6 +51,6 @@ def unpack(packed: int, directory: Path) -> None:
 
 
 def _within(directory: Path, name: str) -> Path:
-    if name.startswith("/") or ".." in name.split("/") or Path(name) == Path(MARK):
+    if name.startswith("/") or ".." in name.split("/") or Path(name) == Path(SNAPSHOT_MARK):
         raise ValueError(f"{quoted(name)} may not be in a snapshot")
     return directory / name

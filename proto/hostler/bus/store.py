@@ -6,6 +6,8 @@ key, and its purge does not overwrite the value on disk.
 
 import contextlib
 import json
+import secrets
+import time
 from typing import Any, Generic, TypeVar
 
 from nats.js import api
@@ -84,8 +86,17 @@ class Store(Generic[T]):
                 return [subject.removeprefix(prefix) for subject in found]
 
 
+def dated_name(random_bytes: int) -> str:
+    """For what is stored before the record that names it, so that an orphan shows by its age."""
+    return f"{int(time.time())}-{secrets.token_hex(random_bytes)}"
+
+
+def age_s(name: str) -> float:
+    return time.time() - int(name.partition("-")[0])
+
+
 def environments(bus: Bus) -> Store[dict[str, str]]:
-    """Jobs' variables, until the job ends. Their number is bounded by that of unfinished jobs."""
+    """The variables, scripts and webhooks of what is unfinished, can be rerun, or has a webhook to tell."""
     return Store(bus, "environments", dict[str, str], discard=api.DiscardPolicy.NEW)
 
 

@@ -16,7 +16,7 @@ from hostler.proto.node import NODE_NAME
 from hostler.proto.problems import RefusedError, UserError
 from hostler.proto.text import quoted, suggest
 from hostler.proto.units import format_duration, format_size, parse_duration, parse_size
-from hostler.proto.urls import parse_url
+from hostler.proto.urls import parse_urls
 
 CpuPolicy = Literal["adaptive", "shared", "even", "static"]
 
@@ -192,8 +192,8 @@ def replace(config: Config, name: str, value: object) -> Config:
         parsed = _parse(value, SETTINGS[name])
         if name == "agent.labels":
             parse_labels(parsed)
-        for url in parsed.replace(",", " ").split() if name == "admission.webhooks" else ():
-            parse_url(url)
+        elif name == "admission.webhooks":
+            parse_urls(parsed)
     except ValueError as error:
         raise UserError(f"{name}: {error}") from None
     if name in _LEAST and parsed < (least := _LEAST[name]):

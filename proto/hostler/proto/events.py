@@ -282,9 +282,9 @@ class Evacuated(Struct, frozen=True, tag="evacuated"):
         return f"zone {self.zone}" if self.zone else f"node {self.node}"
 
 
-Change = CancelRequested | Scaled | Fired | Rerun | OnHold | Notified
-Upkeep = QuotaSet | TokenIssued | TokenRevoked | NodeSet | Archived | Expired
-Request = Submitted | Change | Upkeep
+EntryChange = CancelRequested | Scaled | Fired | Rerun | OnHold | Notified
+ClusterChange = QuotaSet | TokenIssued | TokenRevoked | NodeSet | Archived | Expired
+Request = Submitted | EntryChange | ClusterChange
 Fact = NodeJoined | NodeFellSilent | Launched | Progressed | Answered | Exited | Checked | Idled
 Booking = Started | Resumed | Held | Released | Preempted
 Remedy = GivenUp | Evacuated

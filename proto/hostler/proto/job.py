@@ -18,6 +18,8 @@ Yields = Literal["suspend", "requeue"] | None
 
 # The text of a script travels and is stored under this name, with the job's variables.
 SCRIPT_VARIABLE = "HOSTLER_SCRIPT"
+# In a job's copy of its snapshot. It is empty until all is unpacked, and what is newer a job has written.
+SNAPSHOT_MARK = ".hostler-snapshot"
 # A job with one of these fields goes only to an agent that says that it can honour it.
 OF_NEW_AGENTS = ("script", "snapshot", "output", "error", "interactive", "image")
 
@@ -37,6 +39,8 @@ class JobState(StrEnum):
 
 
 _FINISHED = frozenset([JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED])
+# As a filter of the API.
+UNFINISHED = ",".join(state for state in JobState if not state.finished)
 
 
 class Shape(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):

@@ -1,4 +1,4 @@
-"""Bounds on what users send. docs/limits.md lists them with the bounds that are settings."""
+"""Bounds on what users send and Hostler keeps. docs/limits.md lists them, and those that are settings."""
 
 BODY_BYTES = 256 * 1024
 NESTING = 8

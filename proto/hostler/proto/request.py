@@ -3,6 +3,7 @@
 A field's `description` says what it means, and its `title` what a right value looks like.
 """
 
+import re
 from typing import Annotated, Literal, Required, TypedDict
 
 from msgspec import Meta
@@ -13,6 +14,9 @@ from hostler.proto.groups import Overlap
 Preempt = Literal["auto", "suspend", "requeue", "never"]
 OnNodeLoss = Literal["wait", "requeue"]
 TokenRole = Literal["user", "admin"]
+
+# Or a function that bash has exported, such as `module`.
+VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*|BASH_FUNC_[\w.:-]+%%", re.ASCII)
 
 _Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_CHARS)]
 _NAME = f"text of 1 to {limits.NAME_CHARS} characters"

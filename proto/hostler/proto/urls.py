@@ -1,4 +1,4 @@
-"""Addresses of webhooks, read so strictly that no HTTP client can take one to mean another place."""
+"""Addresses. That of a webhook is read so strictly that no HTTP client can take it for another place."""
 
 import re
 
@@ -17,3 +17,11 @@ def parse_url(url: str) -> tuple[str, str]:
     if _WAY_UP.search(path):
         raise ValueError("its path may have no . or .. in it, and no escaped dot, slash or percent sign")
     return f"{scheme}://{match[2].lower()}:{int(match[3] or (443 if scheme == 'https' else 80))}", path
+
+
+def parse_urls(text: str) -> list[tuple[str, str]]:
+    return [parse_url(url) for url in text.replace(",", " ").split()]
+
+
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,12 +1,11 @@
-"""Keeps each job's variables and snapshot out of the ledger, and erases them when nothing can need them."""
+"""Keeps jobs' variables, scripts, webhooks and code out of the ledger, and erases them when not needed."""
 
 import contextlib
-import secrets
 import time
 
 from hostler.bus.blobs import Blobs
 from hostler.bus.connection import BusError
-from hostler.bus.store import Store
+from hostler.bus.store import Store, age_s, dated_name
 from hostler.ledger.follower import Follower
 from hostler.proto import limits
 from hostler.proto.problems import RefusedError
@@ -27,13 +26,13 @@ class Environments:
         follower.listeners.append(self._on_record)
 
     async def keep(self, env: dict[str, str]) -> str:
-        ref = f"{int(time.time())}-{secrets.token_hex(8)}"
+        ref = dated_name(8)
         await self._store.put(ref, env)
         return ref
 
-    async def check_snapshot(self, ref: str) -> None:
+    async def check_code(self, ref: str) -> None:
         """One that is young enough is never erased, so there is no race with the sweep."""
-        if _age_s(ref) > limits.SNAPSHOT_NAMED_WITHIN_S or not await self._code.has(ref):
+        if age_s(ref) > limits.SNAPSHOT_NAMED_WITHIN_S or not await self._code.has(ref):
             within = format_duration(limits.SNAPSHOT_NAMED_WITHIN_S)
             raise RefusedError(f"snapshot: none of this id was uploaded in the last {within}", "snapshot")
 
@@ -54,14 +53,14 @@ class Environments:
             await self._bell.wait(5)
 
     async def _sweep(self) -> None:
-        stored, snapshots = await self._store.keys(), await self._code.names()
+        stored, code = await self._store.keys(), await self._code.names()
         await self._follower.catch_up()
         known = {ref for entry in self._follower.state.entries.values() for ref in entry.spec.env_refs}
         for ref in stored:
-            if not self._is_needed(ref) if ref in known else _age_s(ref) > _ORPHAN_AFTER_S:
+            if not self._is_needed(ref) if ref in known else age_s(ref) > _ORPHAN_AFTER_S:
                 self._unwanted.add(ref)
-        for ref in snapshots:
-            if _age_s(ref) > limits.SNAPSHOT_NAMED_WITHIN_S + _ORPHAN_AFTER_S and not self._is_needed(ref):
+        for ref in code:
+            if age_s(ref) > limits.SNAPSHOT_NAMED_WITHIN_S + _ORPHAN_AFTER_S and not self._is_needed(ref):
                 await self._code.drop(ref)
 
     def _is_needed(self, ref: str) -> bool:
@@ -73,7 +72,3 @@ class Environments:
         for ref in self._follower.state.env_freed:
             if not self._is_needed(ref):
                 self.forget(ref)
-
-
-def _age_s(ref: str) -> float:
-    return time.time() - int(ref.partition("-")[0])

@@ -14,6 +14,7 @@ from hostler.proto import filenames, limits
 from hostler.proto.labels import Constraint, parse_constraints
 from hostler.proto.pattern import Pattern
 from hostler.proto.problems import RefusedError
+from hostler.proto.request import VARIABLE_NAME
 from hostler.proto.text import quoted, suggest
 from hostler.proto.units import format_duration, parse_duration, parse_size
 
@@ -24,8 +25,6 @@ _AS_TEXT = {"memory", "gpu_memory", "grace", "time_limit", "warm_up", "start_lim
 # Each of their parts is checked as a request of its own.
 _NESTED = {"roles", "steps"}
 _SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGABRT", "SIGKILL", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTERM")
-# Or a function that bash has exported, such as `module`.
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|BASH_FUNC_[\w.:-]+%%", re.ASCII)
 # Their values may be secrets, or long, so a refusal does not repeat them.
 _UNSAID = {"env", "webhook", "script"}
 
@@ -71,14 +70,14 @@ def refuse_any(request: Mapping[str, object], names: Iterable[str], why: str) ->
             raise RefusedError(f"{name}: {why}", name)
 
 
-def listed(value: object) -> list[str]:
+def words_of(value: object) -> list[str]:
     """From a list, or from text with commas."""
     parts = (str(each).split(",") for each in (value if isinstance(value, list) else [value]))
     return list(dict.fromkeys(word.strip() for part in parts for word in part if word.strip()))
 
 
 def constraints(value: str | list[str]) -> tuple[Constraint, ...]:
-    return parsed("constraints", parse_constraints, listed(value))
+    return parsed("constraints", parse_constraints, words_of(value))
 
 
 def size(field: str, text: str) -> int:
@@ -119,10 +118,7 @@ def label(field: str, text: str) -> str:
 
 
 def pattern(text: str, epochs: int | None) -> str:
-    try:
-        Pattern.parse(text, epochs)
-    except ValueError as error:
-        raise RefusedError(f"progress: {error}", "progress") from None
+    parsed("progress", lambda text: Pattern.parse(text, epochs), text)
     return text
 
 
@@ -142,7 +138,7 @@ def command(value: str | list[str] | None) -> str | tuple[str, ...]:
 
 def env(variables: dict[str, str]) -> dict[str, str]:
     for name in variables:
-        if not _VARIABLE.fullmatch(name):
+        if not VARIABLE_NAME.fullmatch(name):
             raise RefusedError(f"env: {quoted(name)} is not a variable's name", "env")
         if name.startswith("HOSTLER_") or name == "CUDA_VISIBLE_DEVICES":
             raise RefusedError(f"env: {quoted(name)} is Hostler's to set; leave it out", "env")

@@ -20,7 +20,7 @@ def ids_in(document: object) -> list[int]:
         [document.get(field, []) for field in ("after", "after_any")] if isinstance(document, dict) else []
     )
     return [
-        int(word) for each in given for word in fields.listed(each)[: limits.AFTER] if _ID.fullmatch(word)
+        int(word) for each in given for word in fields.words_of(each)[: limits.AFTER] if _ID.fullmatch(word)
     ]
 
 
@@ -28,7 +28,7 @@ def awaited(state: State, archived: Mapping[int, Entry], field: str, given: obje
     """`field` is after or after_any."""
     if given == []:
         return set()
-    words = fields.listed(given)
+    words = fields.words_of(given)
     if not 1 <= len(words) <= limits.AFTER:
         raise RefusedError(f"{field} takes 1 to {limits.AFTER} job ids; an array counts as one", field)
     for word in words:

@@ -23,7 +23,7 @@ _OF_EACH_ROLE = ("command", "gpus", "gpu_model", "cpus", "memory", "nodes")
 _Needs = tuple[Constraint, ...]
 
 
-def roles_of(state: State, config: Config, request: StepRequest, needs: _Needs = ()) -> tuple[Role, ...]:
+def roles_of(state: State, config: Config, request: StepRequest, needs: _Needs) -> tuple[Role, ...]:
     """Those with GPUs lead, or else the first. The others are their helpers."""
     if "roles" not in request:
         command, nodes = fields.command(request.get("command")), request.get("nodes", 1)
@@ -33,7 +33,7 @@ def roles_of(state: State, config: Config, request: StepRequest, needs: _Needs =
     fields.refuse_any(request, ["gpu_memory"], "a job with roles takes whole GPUs")
     if not 1 <= len(request["roles"]) <= limits.ROLES:
         raise RefusedError(f"roles: a job has 1 to {limits.ROLES}", "roles")
-    common = fields.listed(request.get("constraints", []))
+    common = fields.words_of(request.get("constraints", []))
     roles = [
         _role(state, config, name, document, common, needs) for name, document in request["roles"].items()
     ]
@@ -54,7 +54,7 @@ def _role(
         raise RefusedError(f"roles: {quoted(name)} is not a name of {wanted}", "roles")
     with fields.within("roles", name, document):
         request = fields.checked(document, RoleRequest)
-        request["constraints"] = common + fields.listed(request.get("constraints", []))
+        request["constraints"] = common + fields.words_of(request.get("constraints", []))
         command, shape = (
             fields.command(request.get("command")),
             _shape(state, config, request, None, 1, needs),
@@ -98,4 +98,4 @@ def _shape(
 
 def _check(refusal: Refusal | None) -> None:
     if refusal:
-        raise RefusedError(refusal.detail, refusal.field)
+        raise RefusedError.of(refusal)

@@ -116,7 +116,7 @@ class Desk:
         archived = {entry.id: entry for entry in found if entry}
         admission = policy.admit(state, self.config, request.caller, document, archived)
         if admission.spec.snapshot:
-            await self.environments.check_snapshot(admission.spec.snapshot)
+            await self.environments.check_code(admission.spec.snapshot)
         if request.dry_run:
             return admission.spec
         refs = [await self.environments.keep(env) for env in admission.envs]

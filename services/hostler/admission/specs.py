@@ -87,7 +87,7 @@ class Builder:
             with fields.within("steps", step, document):
                 own = fields.checked(document, StepRequest)
                 steps[step] = self._job(f"{name[:64]}/{step}", self._with_defaults(own))
-                after[step] = fields.listed(own.get("after", []))
+                after[step] = fields.words_of(own.get("after", []))
         names = order.in_order(after)
         ordered = (replace(steps[each], after=tuple(sorted(map(names.index, after[each])))) for each in names)
         return replace(spec, steps=tuple(ordered))
@@ -100,8 +100,8 @@ class Builder:
         }
         merged: dict[str, Any] = {
             "env": request.get("env", {}) | own.get("env", {}),
-            "constraints": fields.listed(request.get("constraints", []))
-            + fields.listed(own.get("constraints", [])),
+            "constraints": fields.words_of(request.get("constraints", []))
+            + fields.words_of(own.get("constraints", [])),
         }
         return cast(StepRequest, defaults | dict(own) | merged)
 

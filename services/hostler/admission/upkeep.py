@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import os
-import secrets
 import signal
 import time
 import traceback
@@ -15,6 +14,7 @@ import structlog
 from hostler.admission import history
 from hostler.admission.writer import Writer
 from hostler.bus.connection import BusError
+from hostler.bus.store import age_s, dated_name
 from hostler.ledger import pages, snapshots, volumes
 from hostler.ledger.entries import Entry
 from hostler.ledger.follower import Follower
@@ -70,7 +70,7 @@ class Upkeep:
     async def _archive(self, roots: list[int], entries: list[Entry]) -> None:
         made = []
         for some in history.in_volumes(entries):
-            made.append(volumes.describe(f"{int(time.time())}-{secrets.token_hex(4)}", some))
+            made.append(volumes.describe(dated_name(4), some))
             await self._shelf.blobs.put(made[-1].name, pages.dump_entries(some))
         await self._writer.write(Archived(tuple(roots), tuple(made)))
         if made[0] in self._state.volumes:
@@ -84,7 +84,7 @@ class Upkeep:
         stored = await self._shelf.blobs.names()
         await self._follower.refresh(5)
         for name in stored.keys() - {volume.name for volume in self._state.volumes}:
-            if time.time() - int(name.partition("-")[0]) > _ORPHAN_AFTER_S:
+            if age_s(name) > _ORPHAN_AFTER_S:
                 await self._shelf.blobs.drop(name)
         self._sweep_at = time.monotonic() + _ORPHAN_AFTER_S
 

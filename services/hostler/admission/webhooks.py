@@ -3,11 +3,12 @@
 import html
 import re
 
-from hostler.ledger.entries import Entry, Group
-from hostler.ledger.state import Job, State
+from hostler.ledger.endings import exit_code
+from hostler.ledger.entries import Entry
+from hostler.ledger.state import State
 from hostler.proto.problems import RefusedError
 from hostler.proto.text import listed
-from hostler.proto.urls import parse_url
+from hostler.proto.urls import parse_url, parse_urls
 
 # A webhook's address is often its secret, so it is stored as variables are, under this name.
 URL = "url"
@@ -19,7 +20,7 @@ def check(url: str, allowed: str) -> None:
         origin, path = parse_url(url)
     except ValueError as error:
         raise RefusedError(f"webhook: {error}", "webhook") from None
-    prefixes = [parse_url(each) for each in re.findall(r"[^,\s]+", allowed)]
+    prefixes = parse_urls(allowed)
     if not any(origin == theirs and f"{path}/".startswith(f"{top.rstrip('/')}/") for theirs, top in prefixes):
         some = listed("origin", sorted({theirs for theirs, _ in prefixes}))
         detail = f"webhook: the admin has not allowed this address; admission.webhooks has {some}"
@@ -28,10 +29,6 @@ def check(url: str, allowed: str) -> None:
 
 def news_of(state: State, entry: Entry) -> dict[str, object]:
     """`text` is for a chat's incoming webhook, where a name must not become a link or a mention."""
-    culprit = entry
-    while isinstance(culprit, Group) and culprit.culprit in state.entries:
-        culprit = state.entries[culprit.culprit or 0]
-    outcome = culprit.attempts[-1].outcome if isinstance(culprit, Job) and culprit.attempts else None
     text = html.escape(f"{entry.title} {entry.state}: {entry.ending}", quote=False)
     return {
         "id": entry.id,
@@ -41,6 +38,6 @@ def news_of(state: State, entry: Entry) -> dict[str, object]:
         "team": entry.spec.team,
         "state": entry.state.value,
         "reason": entry.ending,
-        "exit_code": outcome.code if outcome else 0 if entry.is_done else None,
+        "exit_code": exit_code(state, entry),
         "text": re.sub(r"([@\]])", "\\1\u200b", text),
     }

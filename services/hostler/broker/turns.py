@@ -14,13 +14,13 @@ from hostler.broker.slots import Mechanisms
 from hostler.proto.tenants import IDLE_S, TURN_OVER_SWITCH, CardPlan, Place, Slot, TenantUse
 
 # If those whose turn it is compute less than this between them, others run beside them.
-_SATURATED = 85
+_SATURATED_PERCENT = 85
 # A turn that is barely used is charged as if it were used this much.
 _LEAST_PERCENT = 5
 # The first in line may be passed by one of the next few that fits, and any tenant only so often in one wait.
 _LOOKS_AHEAD, _MOST_PASSED = 4, 2
 # A parked tenant that was idle is tried again after half as long as it has been so, within these many turns.
-_LEAST_REST, _MOST_REST = 1, 8
+_LEAST_REST_TURNS, _MOST_REST_TURNS = 1, 8
 # A tenant that finds no room for a whole turn gets the card to itself, and after two more it is passed over.
 _ALONE_AFTER, _FORFEITS_AFTER = 1, 3
 # One that lacks only this much for its slot gets its turns, as the reserve may well hold that.
@@ -90,7 +90,7 @@ class Planner:
         holders = self._holders()
         staying = sorted([lot for lot in lots if lot.on_card], key=self._dispensability)
         locked = set()
-        if contended and sum(lot.percent for lot in holders if self._computes(lot)) >= _SATURATED:
+        if contended and sum(lot.percent for lot in holders if self._computes(lot)) >= _SATURATED_PERCENT:
             locked = {lot.tenant.key for lot in line if not lot.is_doubtful}
         resident = [*pinned, *holders, *ahead, *staying]
         return self._written(resident, [*resident, *line, *lots], line, locked, self._most_wait_s(pinned))
@@ -143,8 +143,8 @@ class Planner:
     def _due(self, lot: _Lot) -> float:
         if lot.idle_since is None:
             return lot.waits_since
-        rest_s = max(_LEAST_REST * self._turn_s, (lot.waits_since - lot.idle_since) / 2)
-        return lot.waits_since + min(_MOST_REST * self._turn_s, rest_s)
+        rest_s = max(_LEAST_REST_TURNS * self._turn_s, (lot.waits_since - lot.idle_since) / 2)
+        return lot.waits_since + min(_MOST_REST_TURNS * self._turn_s, rest_s)
 
     def _is_in_line(self, lot: _Lot, pinned: Sequence[_Lot], now: float) -> bool:
         """An idle tenant on the card needs no turn. It can begin to compute, and will be seen to."""
@@ -163,7 +163,11 @@ class Planner:
             if place is None or any(lot.passed >= _MOST_PASSED for lot in line[:place]):
                 return []
             lot = line[place]
-            waits = contended and sum(each.percent for each in holders) >= _SATURATED and not lot.is_doubtful
+            waits = (
+                contended
+                and sum(each.percent for each in holders) >= _SATURATED_PERCENT
+                and not lot.is_doubtful
+            )
             if waits and not self._mechanisms.predictive_copy:
                 return []
             self._pass(line, place)
@@ -206,7 +210,7 @@ class Planner:
             return None
         switch_s = max(lot.use.switch_s for lot in self._lots.values())
         turns = len(self._lots) - 1 + _MOST_PASSED
-        return _MOST_REST * self._turn_s + turns * (self._turn_s + switch_s)
+        return _MOST_REST_TURNS * self._turn_s + turns * (self._turn_s + switch_s)
 
     def _written(
         self,

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import secrets
-import time
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from hostler.bus import blobs
 from hostler.bus.connection import BusError
+from hostler.bus.store import dated_name
 from hostler.gateway.cluster import Cluster
 from hostler.gateway.routing import Call, Route, json_response
 from hostler.proto import limits, subjects, views
@@ -38,7 +37,7 @@ async def upload_snapshot(call: Call) -> web.Response:
         call.cluster.bus.require_room(_SPARE_MIB + (size >> 20))
     except BusError as error:
         raise RefusedError(str(error), None, 507) from None
-    name, chunks = f"{int(time.time())}-{secrets.token_hex(16)}", -(-size // blobs.CHUNK_BYTES)
+    name, chunks = dated_name(16), -(-size // blobs.CHUNK_BYTES)
     first = await _next_chunk(call, size)
     if not first.startswith(b"\x1f\x8b"):
         raise RefusedError("a snapshot is a gzipped tar file", "body", 400)

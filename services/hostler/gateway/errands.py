@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
+from hostler.gateway.logs import check_member
 from hostler.gateway.routing import Call, Parameter, Route, flag, json_response, whole
 from hostler.ledger.state import Job, MemberState
 from hostler.proto import limits, views
 from hostler.proto.errands import ListFiles, ReadFile, ReadSamples, Relay
 from hostler.proto.job import JobState
 from hostler.proto.problems import RefusedError
-from hostler.proto.text import count
 
 _SAMPLED_MEMBERS = 32
 _SAMPLES_WITHIN_S = 3.0
@@ -128,8 +128,7 @@ async def _close(call: Call, node: str, errand: Relay) -> None:
 def _member(call: Call, job: Job) -> MemberState:
     """Of the newest attempt that began."""
     index: int = call.query.get("member", 0)
-    if index >= (members := len(job.queue.members)):
-        raise RefusedError(f"member: job {job.id} has {count(members, 'member')}", "member", 400)
+    check_member(job, index)
     begun = (attempt.members[index] for attempt in reversed(job.attempts))
     if member := next((each for each in begun if each.launched_at is not None), None):
         return member

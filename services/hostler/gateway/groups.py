@@ -35,21 +35,6 @@ def done_of(state: State, group: Group) -> tuple[int, int] | None:
     return None
 
 
-def exit_code(state: State, entry: Entry) -> int | None:
-    """Of a group that failed, its culprit's."""
-    if isinstance(entry, Job):
-        outcome = entry.attempts[-1].outcome if entry.attempts and entry.state.finished else None
-        return outcome.code if outcome else None
-    if isinstance(entry, Group) and entry.state == JobState.FAILED:
-        return exit_code(state, found) if (found := state.entries.get(entry.culprit or 0)) else None
-    return 0 if entry.state == JobState.SUCCEEDED else None
-
-
-def culprit(state: State, entry: Entry) -> Entry:
-    failed = isinstance(entry, Group) and entry.state == JobState.FAILED and entry.culprit
-    return culprit(state, state.entries[failed]) if failed and failed in state.entries else entry
-
-
 def next_run_at(group: Group, now: float) -> float | None:
     if not (isinstance(group, Schedule) and group.spec.schedule and group.state == JobState.RUNNING):
         return None

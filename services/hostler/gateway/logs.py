@@ -74,12 +74,7 @@ class JobLog:
     """With `only`, the output of that member of each attempt."""
 
     def __init__(self, cluster: Cluster, job: Job, only: int | None = None) -> None:
-        if only is not None and only >= (members := len(job.queue.members)):
-            raise RefusedError(
-                f"member: job {job.id} has {count(members, 'member')}, so the last is {members - 1}",
-                "member",
-                400,
-            )
+        check_member(job, only or 0)
         self._cluster = cluster
         self._job = job
         self._only = only
@@ -209,6 +204,12 @@ class JobLog:
             )
         except BusError:
             return None
+
+
+def check_member(job: Job, index: int) -> None:
+    if index >= (members := len(job.queue.members)):
+        detail = f"member: job {job.id} has {count(members, 'member')}, so the last is {members - 1}"
+        raise RefusedError(detail, "member", 400)
 
 
 def _note(text: str) -> bytes:

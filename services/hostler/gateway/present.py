@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from hostler.gateway import groups, tenants
 from hostler.gateway.cluster import Cluster
 from hostler.gateway.why import Why
-from hostler.ledger import ways
+from hostler.ledger import endings, ways
 from hostler.ledger.entries import Entry, Group, Pipeline, Service
 from hostler.ledger.state import Attempt, Job, MemberState, Node, State
 from hostler.proto import views
@@ -57,7 +57,7 @@ class Presenter:
             team=spec.team,
             state=entry.state,
             reason=self._reason(entry),
-            exit_code=groups.exit_code(state, entry),
+            exit_code=endings.exit_code(state, entry),
             progress=None,
             rank=None,
             attained_gpu_s=0.0,

@@ -1,4 +1,4 @@
-"""The HTTP API. A handler's docstring is its summary in the OpenAPI document."""
+"""All routes, and the handlers for jobs, logs, usage and health. A handler's docstring is published."""
 
 import asyncio
 import functools
@@ -13,6 +13,7 @@ from hostler.gateway import admin, code, errands, groups, metrics, openapi, pros
 from hostler.gateway.logs import Cursor, JobLog
 from hostler.gateway.present import Presenter
 from hostler.gateway.routing import Call, Parameter, Route, flag, json_response, poll_time, whole
+from hostler.ledger import endings
 from hostler.ledger.entries import Entry
 from hostler.ledger.state import Job
 from hostler.proto import limits, views
@@ -73,7 +74,7 @@ async def get_job(call: Call) -> web.Response:
         )
     # The job may end while the services are asked, and must then be shown as any that has ended.
     state = await search.with_context(cluster, [job])
-    culprit = groups.culprit(state, job)
+    culprit = endings.culprit(state, job)
     last_lines = None
     if isinstance(culprit, Job) and call.owns(culprit):
         last_lines = await JobLog(cluster, culprit).last_lines()

@@ -1,4 +1,4 @@
-"""Who has held what, and for how long, from the ledger."""
+"""Who has held what and for how long, and what each quota has in use."""
 
 import asyncio
 import math

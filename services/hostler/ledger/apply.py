@@ -40,10 +40,10 @@ def apply(state: State, seq: int, record: e.Record) -> list[Outcome]:
         outcome = None
         if isinstance(event, e.Submitted):
             outcome = _submit(state, event)
-        elif isinstance(event, e.Change):
+        elif isinstance(event, e.EntryChange):
             outcome = _change(state, event)
-        elif isinstance(event, e.Upkeep):
-            outcome = _keep_up(state, event)
+        elif isinstance(event, e.ClusterChange):
+            outcome = _change_cluster(state, event)
         elif isinstance(event, e.Takeover):
             state.ledger = state.ledger or record.id
             state.epoch = max(state.epoch, event.epoch)
@@ -87,7 +87,7 @@ def _submit(state: State, event: e.Submitted) -> Outcome:
     return Accepted(entry.id)
 
 
-def _change(state: State, event: e.Change) -> Outcome:
+def _change(state: State, event: e.EntryChange) -> Outcome:
     entry = state.entries.get(event.job)
     if entry is None:
         return no_such_job(event.job)
@@ -117,7 +117,7 @@ def _change(state: State, event: e.Change) -> Outcome:
     return Accepted(entry.id)
 
 
-def _keep_up(state: State, event: e.Upkeep) -> Outcome:
+def _change_cluster(state: State, event: e.ClusterChange) -> Outcome:
     match event:
         case e.QuotaSet():
             quotas = state.guarantees if event.of == "team" else state.caps

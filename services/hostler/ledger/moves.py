@@ -129,7 +129,7 @@ def _finish_job(state: State, job: Job, to: JobState, at: float) -> None:
     state.accounts[job.queue.account] -= 1
     if not state.accounts[job.queue.account]:
         del state.accounts[job.queue.account]
-    if not state.replicas.pop(job.id, None) and (service := job.service(at)):
+    if not state.replicas.pop(job.id, None) and (service := job.service_gpu_s(at)):
         for user in (job.spec.user, None):
             state.needed.setdefault((job.size, user), deque(maxlen=HISTORY)).append(service)
 

@@ -60,9 +60,9 @@ def set_node(state: State, event: e.NodeSet) -> Refusal | None:
     why = f"drained by {event.by}" + f": {event.why}" * bool(event.why)
     if event.action == "dead":
         node.dead_by = event.by
-        _give_up(state, node, event.by)
+        _lose_its_jobs(state, node, event.by)
     elif event.action == "remove":
-        _give_up(state, node, event.by)
+        _lose_its_jobs(state, node, event.by)
         del state.nodes[event.node]
         state.removed[event.node] = event.by
     elif event.gpu and event.action == "drain":
@@ -75,7 +75,7 @@ def set_node(state: State, event: e.NodeSet) -> Refusal | None:
     return None
 
 
-def _give_up(state: State, node: Node, by: str) -> None:
+def _lose_its_jobs(state: State, node: Node, by: str) -> None:
     """Its jobs are lost, and so are the checkpoints that no other node has."""
     name = node.info.name
     kept = {other.info.storage for other in state.nodes.values() if other is not node and not other.dead_by}

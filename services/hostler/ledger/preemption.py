@@ -14,7 +14,7 @@ from hostler.proto.units import format_duration, format_size
 
 def hold(state: State, event: e.Held) -> None:
     job = state.jobs.get(event.job)
-    if job is None or job.awaits or job.state not in (JobState.PENDING, JobState.SUSPENDED):
+    if job is None or not job.waits_for_room:
         return
     if len(event.members) != len(job.queue.members) or any(m.node not in state.nodes for m in event.members):
         return
@@ -62,7 +62,7 @@ def preempt(state: State, event: e.Preempted) -> None:
 
 def answered(state: State, event: e.Answered) -> None:
     attempt = state.live_attempt(event.job, event.attempt)
-    if attempt is None or not attempt.members[0].awaits(event.answer):
+    if attempt is None or not attempt.members[0].is_answered_by(event.answer):
         return
     job, member, answer = state.jobs[event.job], attempt.members[0], event.answer
     order = member.make_way

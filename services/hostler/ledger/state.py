@@ -13,6 +13,7 @@ from hostler.proto import limits
 from hostler.proto.events import Evacuated, Volume
 from hostler.proto.job import Answer, Exit, JobState, MakeWay, Member, Progress, Shape, Stop
 from hostler.proto.node import Gpu, NodeInfo
+from hostler.proto.urls import host_port
 
 # How many finished jobs of each user and size are remembered, for ranking.
 HISTORY = 100
@@ -111,7 +112,7 @@ class MemberState:
         """What it must have again to resume."""
         return replace(self.booking, memory_mib=0, ports=())
 
-    def awaits(self, answer: Answer) -> bool:
+    def is_answered_by(self, answer: Answer) -> bool:
         """Whether this is the answer to its newest order, and not one that was heard before."""
         order = self.make_way
         if order is None or order.number != answer.number or self.is_suspended or self.exit:
@@ -230,7 +231,7 @@ class Job(Entry):
         """Over all attempts. A tenant counts for its share of the card's memory."""
         return self.past_gpu_s + (live.gpu_s(now) if (live := self.live_attempt) else 0.0)
 
-    def service(self, now: float) -> float:
+    def service_gpu_s(self, now: float) -> float:
         return self.attained_gpu_s(now) if self.size.gpus else self.weight * self.run_s(now)
 
     def run_s(self, now: float) -> float:
@@ -394,7 +395,7 @@ class State:
         if (port := member.booking.own_port) is None or (node := self.nodes.get(member.booking.node)) is None:
             return None
         host = node.info.address
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return host_port(host, port)
 
     def is_silent(self, member: MemberState) -> bool:
         return member.exit is None and self.nodes[member.booking.node].silent_since is not None

@@ -1,1 +1,1 @@
-"""A whole cluster on one machine: what `hostler up` runs."""
+"""What is run on a cluster's own machine: `hostler up`, credentials, backups, `doctor` and trials."""

@@ -18,6 +18,7 @@ from hostler.proto.config import Config
 from hostler.proto.files import try_lock, write_atomically
 from hostler.proto.home import ClusterDir
 from hostler.proto.problems import UserError
+from hostler.proto.urls import host_port
 
 EVERYWHERE = ("", "0.0.0.0", "::")
 
@@ -163,4 +164,4 @@ def _reachable_at(host: str) -> str:
 
 def address(host: str, port: int) -> str:
     host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return host_port(host, port)

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from hostler.client import Client, HostlerError
 from hostler.proto.home import ClusterDir
+from hostler.proto.job import UNFINISHED
 from hostler.proto.problems import UserError
 
 _HOSTLER = [sys.executable, "-P", "-m", "hostler.cli"]
 _WITHIN_S = 120
-_UNFINISHED = "pending,running,suspended,stopping"
 
 
 @contextlib.contextmanager
@@ -47,7 +47,7 @@ def cluster(
             yield client
         finally:
             with contextlib.suppress(HostlerError):
-                left = client.jobs(state=_UNFINISHED) if end_jobs else []
+                left = client.jobs(state=UNFINISHED) if end_jobs else []
                 for job in [client.cancel(job.id, grace="0s") for job in left]:
                     client.wait(job.id, timeout_s=_WITHIN_S)
 

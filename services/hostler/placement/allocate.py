@@ -22,7 +22,7 @@ from hostler.proto.events import Booking
 from hostler.proto.job import Member
 from hostler.proto.messages import Offers, Ranking, Report, Waits
 
-# No more than the ranker sends of one queue, so that a pass never runs off the end of a ranking.
+# No more than a strict ranking has, so that a pass never runs off its end.
 MOST_STARTS = 128
 # This part of the cluster, or one job, can be given to overdue jobs at a time.
 OVERDUE_SHARE = 0.25
@@ -183,13 +183,13 @@ class _Pass:
 
     def _blocks(self, job: Job) -> bool:
         """Not if a quota or a service keeps it waiting, or if it would never start."""
-        floor, needs = self._floor, self._needs_of(job)
+        floor, needs = self._floor, self._teams.needs_of(job)
         return (
             not self._teams.bar(job) and floor.could_ever_hold(needs) and not floor.services_in_the_way(needs)
         )
 
     def _explain(self, job: Job) -> str:
-        needs = self._needs_of(job)
+        needs = self._teams.needs_of(job)
         ahead = [
             first for name, first in self._closed.items() if needs[0].allows(self._floor.rooms[name].info)
         ]
@@ -219,7 +219,7 @@ class _Pass:
         self._served.add(job.id)
         if self._is_hopeless(job, overdue):
             return False
-        needs = self._needs_of(job)
+        needs = self._teams.needs_of(job)
         barred = self._teams.active and bool(self._teams.bar(job))
         if not barred and (members := self._free_room(job, needs) or self._borrowed_room(job, needs)):
             self._booker.start(job, members, self._ranking.overdue[job.id] if overdue else None)
@@ -229,11 +229,6 @@ class _Pass:
             return True
         self._booker.release(job)
         return False
-
-    def _needs_of(self, job: Job) -> list[Need]:
-        needs = self._floor.needs_of(job)
-        must_yield = self._teams.active and not job.live_attempt and self._teams.must_yield(job)
-        return [need._replace(must_yield=True) for need in needs] if must_yield else needs
 
     def _is_hopeless(self, job: Job, overdue: bool) -> bool:
         """A quick answer for most of the jobs that wait on a full cluster."""

@@ -24,7 +24,7 @@ class Lack(IntEnum):
     SPARE_CPUS = 4
     MEMORY = 5
     BACKING = 6
-    PLACE = 7
+    JOB_LIMIT = 7
     WAY_OUT = 8
     DRAINED = 9
 
@@ -112,7 +112,7 @@ def miss(need: Need, room: Room) -> Miss | None:
     if tenancies and not _affordable(tenancies, room):
         return Miss(room, Lack.BACKING, free_mib)
     if need.place is None and books.members >= limits.JOBS_PER_NODE:
-        return Miss(room, Lack.PLACE, 0)
+        return Miss(room, Lack.JOB_LIMIT, 0)
     if need.must_yield and need.yields_in(room) is None:
         return Miss(room, Lack.WAY_OUT, 0)
     return None

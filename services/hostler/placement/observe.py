@@ -36,7 +36,9 @@ def observe(state: State, report: Report, now: float, idle_after_s: float = 60.0
         attempt = job.attempts[-1]
         if member.launched_at is None and seen.started_at is not None:
             news.append(Launched(member.job, attempt.number, member.index, seen.started_at, seen.cores))
-        answer = seen.answer if seen.answer and member.awaits(seen.answer) and not attempt.stop else None
+        answer = (
+            seen.answer if seen.answer and member.is_answered_by(seen.answer) and not attempt.stop else None
+        )
         if job.spec.check and not attempt.stop and not seen.exit:
             news += _health(job, seen, now)
         news += _idleness(attempt, member, report, idle_after_s, now)

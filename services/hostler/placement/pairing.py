@@ -32,21 +32,21 @@ class Hunger:
         learned, control = self._cpus.memory.recall(kind, gpus[0].label), self._reports[info.name].cpu_control
         if learned is None or control is None:
             return 0
-        slot = min(1.0, control.real / info.cpus)
-        even = slot * info.cpus / len(info.gpus)
-        excess = slot * books.gpuless_cpus
+        real_per_cpu = min(1.0, control.real / info.cpus)
+        even = real_per_cpu * info.cpus / len(info.gpus)
+        excess = real_per_cpu * books.gpuless_cpus
         for gpu in info.gpus:
             if (owner := books.owners.get(gpu.uuid)) is not None:
-                wants = self._wants(self._state.jobs[owner], gpu, info.name, slot)
+                wants = self._wants(self._state.jobs[owner], gpu, info.name, real_per_cpu)
                 excess += 0.0 if wants is None else wants - even
         more = len(gpus) * (learned.wants - even)
         return round(2 * (max(0.0, excess + more) - max(0.0, excess)) / even)
 
-    def _wants(self, job: Job, gpu: Gpu, node: str, slot: float) -> float | None:
+    def _wants(self, job: Job, gpu: Gpu, node: str, real_per_cpu: float) -> float | None:
         """For each of its GPUs. It may only just have been started, or have room held for it."""
         shape = job.queue.members[0]
         if shape.cpus is not None:
-            return slot * shape.cpus / max(1, shape.gpus)
+            return real_per_cpu * shape.cpus / max(1, shape.gpus)
         for member in attempt.members if (attempt := job.live_attempt) else ():
             if member.booking.node == node and (track := self._cpus.track(member)) and track.is_steady:
                 return track.want.cores / track.seat.cards

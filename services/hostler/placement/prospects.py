@@ -41,10 +41,9 @@ def prospect(
     behind = blocker is not None and blocker != job.id and job.id > blocker
 
     def would_start(trial: Job) -> bool:
-        needs = floor.needs_of(trial)
-        if teams.active and not trial.live_attempt and teams.must_yield(trial):
-            needs = [need._replace(must_yield=True) for need in needs]
-        return not (behind or teams.bar(trial)) and bool(place(needs, floor.rooms_without([job.id])))
+        return not (behind or teams.bar(trial)) and bool(
+            place(teams.needs_of(trial), floor.rooms_without([job.id]))
+        )
 
     if would_start(job):
         reason = "there is room for it"

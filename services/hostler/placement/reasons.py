@@ -174,5 +174,5 @@ def _describe(shape: Shape, miss: Miss) -> str:
             )
         case Lack.DRAINED:
             return f"a node: {info.name} is {room.drained}"
-        case Lack.PLACE:
+        case Lack.JOB_LIMIT:
             return f"a job to end: {info.name} runs its limit of {limits.JOBS_PER_NODE:,}"

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from hostler.ledger.state import Job
+from hostler.placement.fit import Need
 from hostler.placement.floor import Floor
 from hostler.placement.needs import yields_of
 from hostler.proto.job import Member
@@ -64,6 +65,11 @@ class Teams:
         with_it = self._firm | {team: self._firm[team] + self._gpus(job) - gpus * firm}
         beyond = {name: max(0.0, had - guarantees.get(name, 0)) for name, had in with_it.items()}
         return beyond[team] > _SLACK and sum(beyond.values()) > self._unguaranteed + _SLACK
+
+    def needs_of(self, job: Job) -> list[Need]:
+        needs = self._floor.needs_of(job)
+        must_yield = self.active and not job.live_attempt and self.must_yield(job)
+        return [need._replace(must_yield=True) for need in needs] if must_yield else needs
 
     def bar(self, job: Job) -> str | None:
         """Why it may not start, whatever is free."""

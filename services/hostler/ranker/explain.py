@@ -45,7 +45,7 @@ def _formula(name: str, job: JobView) -> str:
         formula, bonus = f"{had} x {policy.whole_run_s(job):,.0f}s for the whole run", policy.ELAS_RUNNING
     else:
         formula, bonus = f"{policy.still_needed(job):,.0f} GPU-seconds still needed", policy.ELAS_PLUS_RUNNING
-        if (aging := 1 + job.waited_s / policy.DAY_S) >= 1.005:
+        if (aging := policy.aging(job)) >= 1.005:
             formula += f", over {aging:.2f} for {format_duration(job.waited_s)} of waiting"
     return f"{formula}, over {bonus:g} as it runs" if job.running else formula
 

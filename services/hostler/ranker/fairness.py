@@ -9,7 +9,7 @@ from hostler.ledger.state import Account, Job, Queue, State, Turn
 # A job that has run for long may wait as long, up to this many times ranker.max_wait.
 MOST_PATIENCE = 24
 # An overdue job is then left to run for this part of the time that it had to wait.
-TURN = 0.05
+TURN_OVER_WAIT = 0.05
 # Turns of jobs that have run before are spaced so that they take this part of the cluster. But the next one
 # is never further off than the wait that earned the last.
 TURNS_SHARE = 0.01
@@ -39,7 +39,7 @@ def overdue(state: State, max_wait_s: float, now: float) -> dict[int, float]:
         if job.id in state.holds and state.holds[job.id].overdue:
             due_at = -math.inf
         if due_at <= now:
-            entry = (due_at, job.id, TURN * patience_s)
+            entry = (due_at, job.id, TURN_OVER_WAIT * patience_s)
             first[job.queue] = min(entry, first.get(job.queue, entry))
     order = sorted(first, key=lambda q: (first[q][0] > -math.inf, state.turns.get(q, _NEVER).at, first[q]))
     return {first[queue][1]: first[queue][2] for queue in order[:_MOST_OVERDUE]}
@@ -67,7 +67,7 @@ def _next_turn_at(state: State, on_gpus: bool) -> float:
     if not (turns := [turn for turn in state.turns.values() if turn.on_gpus == on_gpus]):
         return -math.inf
     per_s = TURNS_SHARE * (state.capacity(on_gpus) or 1)
-    return max([turn.at + turn.turn_s * min(turn.weight / per_s, 1 / TURN) for turn in turns])
+    return max([turn.at + turn.turn_s * min(turn.weight / per_s, 1 / TURN_OVER_WAIT) for turn in turns])
 
 
 def _may_be_overdue(state: State, now: float) -> Iterable[Job]:

@@ -36,7 +36,9 @@ def view(state: State, job: Job, progress: Progress | None, min_run_s: float, no
     running = job.id in state.placed and job.id not in state.suspended
     waited_s = max(0.0, now - job.ready_at - run_s)
     needed = () if ahead else history.like(state, job)[0]
-    return JobView(job.id, running, job.weight, run_s, waited_s, job.service(now), ahead, needed, min_run_s)
+    return JobView(
+        job.id, running, job.weight, run_s, waited_s, job.service_gpu_s(now), ahead, needed, min_run_s
+    )
 
 
 def fifo(job: JobView) -> float:
@@ -56,8 +58,12 @@ def elas(job: JobView) -> float:
 
 def elas_plus(job: JobView) -> float:
     """The GPU-seconds still needed, less the longer it has waited, and less while it runs."""
-    rank = still_needed(job) / (1 + job.waited_s / DAY_S)
+    rank = still_needed(job) / aging(job)
     return rank / ELAS_PLUS_RUNNING if job.running else rank
+
+
+def aging(job: JobView) -> float:
+    return 1 + job.waited_s / DAY_S
 
 
 def still_needed(job: JobView) -> float:

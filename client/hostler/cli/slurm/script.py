@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from hostler.cli.slurm import directives, values
 from hostler.cli.slurm.directives import ScriptError
 from hostler.proto import limits
+from hostler.proto.request import VARIABLE_NAME
 from hostler.proto.text import count, quoted
 
 T = TypeVar("T")
@@ -34,7 +35,6 @@ _NOT_EXPORTED = re.compile(
     r"(?:HOSTLER|SLURMD?|SSH|XDG|PET)_.*|CUDA_VISIBLE_DEVICES|MASTER_ADDR|MASTER_PORT|NODE_RANK"
     r"|HOME|USER|LOGNAME|SHELL|HOSTNAME|PWD|OLDPWD|TMPDIR|SHLVL|_"
 )
-_EXPORTABLE = re.compile(r"[A-Za-z_]\w*|BASH_FUNC_[\w.:-]+%%", re.ASCII)
 # Slurm's warning before the limit, unless --signal says another.
 _SIGNAL_BEFORE_S = 60
 
@@ -73,7 +73,9 @@ class Script:
             for name in surroundings
             if name in words or (takes_all and not _NOT_EXPORTED.fullmatch(name))
         )
-        taken = {n: surroundings[n] for n in wanted if _EXPORTABLE.fullmatch(n) and _is_text(surroundings[n])}
+        taken = {
+            n: surroundings[n] for n in wanted if VARIABLE_NAME.fullmatch(n) and _is_text(surroundings[n])
+        }
         return (
             taken
             | named

@@ -18,6 +18,7 @@ from hostler.client import Client
 from hostler.loadgen.chaos import marker
 from hostler.loadgen.chaos.verdict import broken_promises
 from hostler.proto.home import ClusterDir
+from hostler.proto.job import UNFINISHED
 from hostler.proto.problems import UserError
 from hostler.proto.request import Preempt
 from hostler.proto.subjects import SERVICES
@@ -78,7 +79,7 @@ class Storm:
                 self._calm.set()
             load.result()
         with contextlib.suppress(UserError):  # those that have not ended are named below
-            _until(lambda: not self._client.jobs(state="pending,running,suspended,stopping", limit=1), "")
+            _until(lambda: not self._client.jobs(state=UNFINISHED, limit=1), "")
         jobs = self._client.jobs()
         broken = list(broken_promises(self._acknowledged, jobs, self._marks()))
         attempts, preemptions = sum(len(job.attempts) for job in jobs), sum(job.preemptions for job in jobs)

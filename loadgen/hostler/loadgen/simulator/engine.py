@@ -73,7 +73,7 @@ class Engine:
         return self._agents.gained_s[job]
 
     def run(self, arrivals: Sequence[Arrival], on_ended: Callable[[int], None] = lambda _: None) -> State:
-        """Job n of the state is the nth arrival. `on_ended` hears how many jobs have ended so far."""
+        """Without groups, job n is the nth arrival. `on_ended` hears how many jobs have ended so far."""
         state, agents, cpus = self._state, self._agents, self._cpus
         upcoming = [*reversed(arrivals)]
         while upcoming or self._has_work():

@@ -22,14 +22,14 @@ class Claim(NamedTuple):
         return self.grant.own if self.grant else self.booked
 
 
-class Place(NamedTuple):
+class CoreSet(NamedTuple):
     """`slots` are its own, and `cores` all the real ones that it runs on."""
 
     slots: tuple[int, ...]
     cores: tuple[int, ...]
 
 
-def lay_out(slots: Sequence[Core], claims: Sequence[Claim]) -> dict[str, Place]:
+def lay_out(slots: Sequence[Core], claims: Sequence[Claim]) -> dict[str, CoreSet]:
     """Members keep what they had, the earlier claim first. Those without a grant are never moved."""
     own: dict[str, list[int]] = {claim.key: [] for claim in claims}
     taken: set[int] = set()
@@ -59,7 +59,7 @@ def lay_out(slots: Sequence[Core], claims: Sequence[Claim]) -> dict[str, Place]:
         cores = {slots[slot].id for slot in own[claim.key]} | _reached(claim, among, crowded)
         # None may be free if the node was restarted with fewer cores after this member was booked.
         cores = cores or {slots[slot].id for slot in pick(slots, (), max(1, claim.booked), claim.near)}
-        places[claim.key] = Place(tuple(sorted(own[claim.key])), tuple(sorted(cores)))
+        places[claim.key] = CoreSet(tuple(sorted(own[claim.key])), tuple(sorted(cores)))
     return places
 
 

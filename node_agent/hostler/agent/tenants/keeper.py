@@ -23,7 +23,7 @@ _LOOKS = 4
 _OLD_SHIM = "an older Hostler started it"
 
 
-class Lodger(NamedTuple):
+class Tenant(NamedTuple):
     """A tenant whose shim has begun."""
 
     directory: MemberDir
@@ -33,7 +33,7 @@ class Lodger(NamedTuple):
 
 @dataclass
 class _Kept:
-    lodger: Lodger
+    tenant: Tenant
     usage: Usage = field(default_factory=Usage)
     seat: Seat | None = None
     told: Place | None = None
@@ -63,12 +63,12 @@ class TenantKeeper:
                 for slot in plan.slots:
                     if (kept := self._cards[uuid].kept.get(slot.key)) and kept.told != slot.place:
                         kept.told = slot.place
-                        kept.lodger.directory.ring()
+                        kept.tenant.directory.ring()
 
-    def look(self, lodgers: Sequence[Lodger]) -> None:
+    def look(self, tenants: Sequence[Tenant]) -> None:
         by_card = defaultdict(list)
-        for lodger in lodgers:
-            by_card[lodger.brief.launch.gpus[0]].append(lodger)
+        for tenant in tenants:
+            by_card[tenant.brief.launch.gpus[0]].append(tenant)
         self._cards = {uuid: self._cards.get(uuid) or _Card() for uuid in by_card}
         self._watch.share({uuid: [each.brief for each in here] for uuid, here in by_card.items()})
         for uuid, card in self._cards.items():
@@ -87,9 +87,9 @@ class TenantKeeper:
         for uuid, card in self._cards.items():
             for key, kept in card.kept.items():
                 if kept.seat and not kept.seat.suspended:
-                    use = kept.usage.use(kept.seat, bool(kept.lodger.brief.emulator_dir), now)
-                    uses[key] = replace(use, cap=self._watch.cap_of(uuid, kept.lodger.brief))
-                elif not kept.lodger.brief.card_mib:
+                    use = kept.usage.use(kept.seat, bool(kept.tenant.brief.emulator_dir), now)
+                    uses[key] = replace(use, cap=self._watch.cap_of(uuid, kept.tenant.brief))
+                elif not kept.tenant.brief.card_mib:
                     uses[key] = TenantUse(stuck=_OLD_SHIM, cap="none")
         return uses
 
@@ -105,10 +105,10 @@ class TenantKeeper:
 
     def _measure(self, card: _Card, holding: Holding) -> None:
         on_the_way_mib = 0
-        running = [k for k in card.kept.values() if k.lodger.shim_pid in holding.mib]
+        running = [k for k in card.kept.values() if k.tenant.shim_pid in holding.mib]
         running = [kept for kept in running if not kept.seat or kept.seat.place == "running"]
         for kept in card.kept.values():
-            shim_pid, share_mib = kept.lodger.shim_pid, kept.lodger.brief.launch.gpu_memory_mib
+            shim_pid, share_mib = kept.tenant.shim_pid, kept.tenant.brief.launch.gpu_memory_mib
             mib = holding.mib.get(shim_pid)
             if kept.seat is None:
                 continue
@@ -117,8 +117,8 @@ class TenantKeeper:
                 on_the_way_mib += max(0, share_mib - (mib or 0))
             elif mib and mib > share_mib and not kept.outgrown:
                 with contextlib.suppress(OSError):
-                    kept.lodger.directory.write(Outgrown(mib))
-                    kept.lodger.directory.ring()
+                    kept.tenant.directory.write(Outgrown(mib))
+                    kept.tenant.directory.ring()
                     kept.outgrown = True
         card.at_least_mib.append(holding.foreign_mib - on_the_way_mib)
         card.foreign_mib = max(min(card.at_least_mib), min(card.foreign_mib, holding.foreign_mib))
@@ -126,7 +126,7 @@ class TenantKeeper:
 
 def _hindrance(kept: Mapping[str, _Kept]) -> str | None:
     for each in kept.values():
-        why = each.seat.stuck if each.seat else None if each.lodger.brief.card_mib else _OLD_SHIM
+        why = each.seat.stuck if each.seat else None if each.tenant.brief.card_mib else _OLD_SHIM
         if why:
-            return f"job {each.lodger.brief.launch.job} cannot be parked: {why}"
+            return f"job {each.tenant.brief.launch.job} cannot be parked: {why}"
     return None

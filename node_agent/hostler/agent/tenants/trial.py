@@ -14,7 +14,7 @@ from typing import NamedTuple
 from hostler.agent import output
 from hostler.agent.code import Downloads
 from hostler.agent.cpus import cores
-from hostler.agent.cpus.layout import Place
+from hostler.agent.cpus.layout import CoreSet
 from hostler.agent.directory import MemberDir
 from hostler.agent.launcher import Launcher
 from hostler.agent.tenants.board import Board
@@ -81,7 +81,7 @@ async def _train(gpu: Gpu, config: Config, root: Path, in_turns: bool) -> tuple[
                 stop=Stop("SIGKILL", 0),
                 oversubscribes=in_turns,
             )
-            brief = launcher.brief(member.key, "", 0, launch, Place((), tuple(core.id for core in machine)))
+            brief = launcher.brief(member.key, "", 0, launch, CoreSet((), tuple(core.id for core in machine)))
             launcher.start(member, brief, None, {}, launcher.on_news)
             stack.callback(_end, member)
         swaps = await _watch(members, Board(root, gpu.uuid))

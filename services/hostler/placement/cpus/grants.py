@@ -19,9 +19,11 @@ _ROOM_TO_GROW = 2
 def even(table: Table, track: Track) -> Grant:
     """By a quota if its share is no whole number of real cores."""
     cores, threads = track.even, _threads(table, track, track.even)
-    if table.control.weights and (table.slot < 1 or abs(cores - round(cores)) > 1e-6):
+    if table.control.weights and (table.real_per_cpu < 1 or abs(cores - round(cores)) > 1e-6):
         return Grant(cores=cores, weight=cores, threads=threads, most=cores)
-    return Grant(cores=cores, weight=cores, threads=threads, own=round(cores / table.slot), reach="own")
+    return Grant(
+        cores=cores, weight=cores, threads=threads, own=round(cores / table.real_per_cpu), reach="own"
+    )
 
 
 def shared(table: Table, track: Track) -> Grant:
@@ -32,7 +34,7 @@ def shared(table: Table, track: Track) -> Grant:
 def pooled(table: Table, gpus: float) -> Grant:
     """For a tenant with no cores booked. It computes while those that have some are parked."""
     cpus = gpus * table.cpus / max(1, table.gpus)
-    return Grant(cores=0.0, weight=cpus * table.slot, threads=max(1, round(cpus)), reach="pool")
+    return Grant(cores=0.0, weight=cpus * table.real_per_cpu, threads=max(1, round(cpus)), reach="pool")
 
 
 def adaptive(table: Table, track: Track, cores: float) -> Grant:
@@ -63,11 +65,11 @@ def lends(track: Track) -> bool:
 
 def kept(table: Table, track: Track) -> int:
     """The thread that drives a GPU is slowed by any other on its physical core, whatever the weights."""
-    if not (track.reading and lends(track) and table.control.weights and table.slot == 1):
+    if not (track.reading and lends(track) and table.control.weights and table.real_per_cpu == 1):
         return 0
     drivers = min(int(track.seat.cards), round(track.reading.flat_out))
     return min(int(track.even), table.control.siblings * drivers)
 
 
 def _threads(table: Table, track: Track, cores: float) -> int:
-    return max(track.seat.booked, math.ceil(cores / table.slot - 0.25))
+    return max(track.seat.booked, math.ceil(cores / table.real_per_cpu - 0.25))

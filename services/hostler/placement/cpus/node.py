@@ -59,7 +59,7 @@ class NodeCpus:
                 self._memory.note((track := self.tracks.pop(key)).lesson())
                 self._on_ended(track)
         for seat in table.seats:
-            even = shares.get(seat.key, seat.booked * table.slot)
+            even = shares.get(seat.key, seat.booked * table.real_per_cpu)
             track = self.tracks.get(seat.key) or self._new_track(seat, even, now)
             track.seat, track.even = seat, even
 

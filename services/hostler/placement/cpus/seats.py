@@ -36,18 +36,20 @@ class Table(NamedTuple):
     away: tuple[str, ...] = ()
 
     @property
-    def slot(self) -> float:
+    def real_per_cpu(self) -> float:
         """The real cores in one of the node's `cpus`."""
         return min(1.0, self.control.real / self.cpus)
 
     @property
     def pool(self) -> float:
         """The real cores that no job has asked for by number."""
-        return self.slot * max(0, self.cpus - sum([seat.booked for seat in self.seats if not seat.auto]))
+        return self.real_per_cpu * max(
+            0, self.cpus - sum([seat.booked for seat in self.seats if not seat.auto])
+        )
 
     @property
     def in_whole_cores(self) -> bool:
-        return not self.control.weights and self.slot == 1
+        return not self.control.weights and self.real_per_cpu == 1
 
 
 def table_of(state: State, node: Node, control: CpuControl) -> Table:
@@ -59,7 +61,7 @@ def table_of(state: State, node: Node, control: CpuControl) -> Table:
 
 def even_shares(table: Table) -> dict[str, float]:
     """In real cores: its GPUs' part of the node's, or of the pool if that is less; at least its booking."""
-    seats, pool = [seat for seat in table.seats if seat.auto], table.pool / table.slot
+    seats, pool = [seat for seat in table.seats if seat.auto], table.pool / table.real_per_cpu
     gpus = max(1.0, table.gpus - sum([seat.gpus for seat in table.seats if not seat.auto]))
     for_one = min(table.cpus / max(1, table.gpus), pool / gpus)
     more = {seat.key: max(0.0, for_one * seat.gpus - seat.booked) for seat in seats}
@@ -68,7 +70,7 @@ def even_shares(table: Table) -> dict[str, float]:
     shares = {seat.key: seat.booked + part * more[seat.key] for seat in seats}
     if not table.control.weights:
         shares = {key: int(share + 1e-6) for key, share in shares.items()}
-    return {key: table.slot * share for key, share in shares.items()}
+    return {key: table.real_per_cpu * share for key, share in shares.items()}
 
 
 def _seat(job: Job, member: MemberState) -> Seat:
