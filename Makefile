@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 EMULATE = $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo --emulate-gpus 4)
 
 .PHONY: up demo install torch lint format docs test test-system test-faults
-.PHONY: bench bench-traces bench-cpus bench-sharing bench-fleet bench-speed bench-scale
+.PHONY: bench bench-traces bench-cpus bench-sharing bench-fleet bench-speed bench-scale bench-dashboard
 
 up: install
 	@exec $(BIN)/hostler up $(EMULATE) $(UP_FLAGS)
@@ -70,6 +70,10 @@ bench-speed: install
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py $(BENCH_FLAGS)
+
+bench-dashboard: install
+	$(PIP) playwright
+	$(BIN)/python benchmarks/dashboard.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Hostler needs Python 3.11 or newer: make PYTHON=python3.12")'

@@ -60,12 +60,19 @@ async def test_a_snapshot_is_in_a_backup_and_is_erased_once_no_job_can_need_it(s
     cluster = start("--set=gateway.snapshots_total=1MiB")
     (here := tmp_path / "here").mkdir()
     (here / "a").write_bytes(os.urandom(600_000))
-    job = cluster.submit("ls", snapshot=(kept := cluster.client.snapshot(here)), hold=True)
+    job = cluster.submit("ls", snapshot=cluster.client.snapshot(here), hold=True)
+    (small := tmp_path / "small").mkdir()
+    assert cluster.client.snapshot(small) == cluster.client.snapshot(small)
+    ada = cluster.client.create_token("ada").token
+    assert (
+        "ada have a quarter"
+        in cluster.http("POST", "/v1/snapshots", bytes(300_000), token=ada).json["detail"]
+    )
     assert "gateway.snapshots_total" in cluster.cli("submit", "--snapshot", "ls", cwd=here).stderr
     async with cluster.bus() as bus:
         await blobs.code(bus).put("1-old", b"")
         cluster.kill("admission")
-        while list(await blobs.code(bus).names()) != [kept]:
+        while "1-old" in await blobs.code(bus).names():
             assert cluster.client.job(job).state == "pending"
     cluster.cli("backup", tmp_path / "b.zip", check=True)
     (tmp_path / "new").mkdir()

@@ -40,14 +40,48 @@ printenv SLURM_NTASKS HOSTLER_SCRIPT || echo "$SLURM_ARRAY_JOB_ID" >&2
 def test_a_script_that_requeues_itself_at_its_signal_goes_on_in_the_same_file(cluster, tmp_path):
     text = """#!/bin/bash
 #SBATCH --signal=B:USR1@60
-trap 'scontrol requeue $SLURM_JOB_ID; sleep 600' USR1
+trap 'scontrol requeue $SLURM_JOB_ID; sleep 1; kill $! && echo "restarts soon"; exit' USR1
 echo "restarts: ${SLURM_RESTART_COUNT:-0}"
 [ -n "$SLURM_RESTART_COUNT" ] || { sleep 600 & wait; }
 """
     job = cluster.wait(submit(cluster, tmp_path, text, "--time-limit=2s"))
     assert [attempt.reason for attempt in job.attempts] == ["it asked to be requeued", "exit code 0"]
     said = (tmp_path / f"slurm-{job.id}.out").read_text().splitlines()
-    assert [line for line in said if line.startswith("restarts")] == ["restarts: 0", "restarts: 1"]
+    assert [line for line in said if line.startswith("restarts")] == [
+        "restarts: 0",
+        "restarts soon",
+        "restarts: 1",
+    ]
+
+
+def test_a_warning_goes_to_the_tasks_and_the_script_may_still_succeed(cluster, tmp_path):
+    text = """#!/bin/bash
+#SBATCH --signal=USR1@60
+srun -w $SLURMD_NODENAME bash -c 'trap "echo saved; kill \\$!; exit" USR1; sleep 600 & wait'
+cd $SLURM_SUBMIT_DIR; ls -A
+"""
+    job = cluster.wait(submit(cluster, tmp_path, text, "--time-limit=3s", "--snapshot"))
+    assert (job.state, {"saved", ".hostler-snapshot"} <= set(job.last_lines)) == ("succeeded", True)
+
+
+def test_srun_is_found_in_a_login_shell_and_its_tasks_have_functions_and_files(cluster, tmp_path):
+    text = """#!/bin/bash -l
+#SBATCH -n 2
+set -eu; greet() { echo "hello $SLURM_PROCID"; }; export -f greet
+scontrol show job $SLURM_JOB_ID; PATH=/usr/bin:/bin
+srun -o task-%t bash -c greet
+"""
+    job = cluster.wait(submit(cluster, tmp_path, text))
+    assert job.last_lines[-1].startswith(f"JobId={job.id} ")
+    assert [(tmp_path / f"task-{n}").read_text() for n in (0, 1)] == ["hello 0\n", "hello 1\n"]
+
+
+def test_a_task_is_named_as_in_slurm_and_sbatchs_flags_lead_to_ours(cluster):
+    array = cluster.submit(["true"], array="5-6", hold=True)
+    assert cluster.cli("cancel", f"{array}_6").stdout.startswith(f"job {array + 2} is cancelled")
+    assert "has no task of index 7" in cluster.cli("cancel", f"{array}_7").stderr
+    assert "use --after or" in cluster.cli("submit", "--dependency=afterok:1", "true").stderr
+    assert "can:" not in cluster.cli("submit", "--output=o", "--memory=1TiB", "true").stderr
 
 
 def test_srun_reaches_the_other_nodes_and_the_script_runs_once(start, tmp_path):
@@ -61,6 +95,10 @@ export MADE_UP=$RANDOM; mkdir sub; cd sub
 srun bash -c 'echo task $SLURM_PROCID $SLURM_LOCALID $SLURM_NTASKS $SLURMD_NODENAME \
     $MADE_UP $PWD $CUDA_VISIBLE_DEVICES'
 {gate(tmp_path / "go")}
+for n in 1 2; do
+  srun -N1 -n1 bash -c 'trap "touch ended-on-$SLURMD_NODENAME; exit" TERM; touch up$0; sleep 600 & wait' $n &
+done
+until [ -e up1 -a -e up2 ]; do sleep 0.1; done; kill $(jobs -p); wait
 srun -K bash -c '[ $SLURM_PROCID = 3 ] && exit 7; sleep 600'
 """
     job = submit(cluster, tmp_path, text)
@@ -75,6 +113,7 @@ srun -K bash -c '[ $SLURM_PROCID = 3 ] && exit 7; sleep 600'
         assert stranger.recv(1) == b""
     (tmp_path / "go").touch()
     assert cluster.wait(job).exit_code == 7
+    assert sorted(path.name for path in tmp_path.glob("sub/ended*")) == ["ended-on-a", "ended-on-b"]
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,7 @@ def test_the_records_of_format_4():
         ("failed", None, "submitted started requeued started failed webhook"),
         ("running", None, "submitted ready started"),
         ("running", "bo", "submitted released on hold"),
-        ("succeeded", "bo", "submitted released started on hold succeeded"),
+        ("succeeded", "bo", "submitted started succeeded"),
         ("pending", "bo", "submitted"),
         ("cancelled", None, "submitted cancelled"),
     ]

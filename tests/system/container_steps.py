@@ -69,6 +69,7 @@ def test_it_runs_in_its_image_with_its_cores_memory_and_variables(cluster, tmp_p
     lines = cluster.printed(job, f"{tmp_path}\n").splitlines()
     assert (lines[:3], lines[-2:]) == (["two", "lines", "1"], ["mounted", str(tmp_path)])
     (found,) = json.loads(docker("inspect", *containers(job)))
+    assert not found["HostConfig"]["GroupAdd"]
     assert (found["HostConfig"]["Memory"], found["Config"]["Image"]) == (200 << 20, IMAGE)
     assert f"PATH={cluster.env['PATH']}" not in found["Config"]["Env"]
     (tmp_path / "go").touch()
@@ -170,9 +171,9 @@ def test_a_users_container_has_no_more_rights_than_the_user(cluster):
     (hidden := cluster.root / "home/hidden/open").mkdir(parents=True)
     (own := cluster.root / "home/own").mkdir()
     hidden.parent.chmod(0o700), os.chown(own, account.pw_uid, account.pw_gid)
-    command = f"id -u; grep -E 'CapBnd|NoNewPrivs' /proc/self/status; touch made; cat {cluster.dir}/token"
+    command = f"id -G; grep -E 'CapBnd|NoNewPrivs' /proc/self/status; touch made; cat {cluster.dir}/token"
     job = cluster.wait(client.submit(command, image=IMAGE, workdir=str(own)).id)
-    assert job.last_lines[:3] == [str(account.pw_uid), f"CapBnd:\t{0:016}", "NoNewPrivs:\t1"]
+    assert job.last_lines[:3] == [str(account.pw_gid), f"CapBnd:\t{0:016}", "NoNewPrivs:\t1"]
     assert ((own / "made").stat().st_uid, "denied" in job.last_lines[3]) == (account.pw_uid, True)
     assert cluster.wait(client.submit("ls", image=IMAGE, workdir=str(hidden)).id).reason.endswith(
         "Permission denied"

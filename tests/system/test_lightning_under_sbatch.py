@@ -66,5 +66,5 @@ def test_it_takes_the_ranks_that_srun_has_started_on_two_nodes(start, tmp_path):
 
 
 def test_it_saves_requeues_itself_and_goes_on_at_its_signal(cluster, tmp_path):
-    first, second = ranks(cluster, tmp_path, "#SBATCH --signal=USR1@90\nsrun python train.py 1 1 USR1")
+    first, second = ranks(cluster, tmp_path, "#SBATCH --signal=USR1@5\nsrun python train.py 1 1 USR1")
     assert (first.split()[-1], second.split()[-1] in ("5", "6")) == ("0", True)

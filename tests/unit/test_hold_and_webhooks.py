@@ -142,3 +142,34 @@ def test_a_job_goes_only_to_an_agent_that_can_honour_its_fields():
     assert world.place(output="out").node == "b"
     assert world.refusal(image="python").detail.endswith("none has an agent that reaches Docker")
     assert world.refusal(command=["a"], script="true").detail.endswith("is new enough for it")
+
+
+def test_an_admins_hold_takes_the_place_of_the_users_and_repeats_add_nothing(world):
+    array = world.submit(array="0-9")
+    for number in range(21):
+        hold(world, array, on=number % 2 == 0)
+    world.write(e.OnHold(array, "root", True), e.OnHold(array, "ada", True))
+    assert {entry.on_hold_by for entry in world.state.entries.values()} == {"root"}
+    assert sum(len(entry.story) for entry in world.state.entries.values()) == 11 + 2
+
+
+def test_a_schedule_on_hold_replaces_no_run(world):
+    schedule = world.submit(cron="* * * * *", overlap="replace")
+    world.keep_time(world.now + 60)
+    (run,) = world.schedule()
+    hold(world, schedule)
+    world.keep_time(world.now + 60)
+    assert (world.state_of(run), world.live(schedule), world.story(schedule)[-1][0]) == (
+        "running",
+        [run],
+        "skipped",
+    )
+
+
+def test_a_rerun_waits_for_any_ending_of_what_was_rerun_too(world):
+    first = world.submit(array="0")
+    world.cancel(second := world.submit(array="0", after_any=first))
+    world.end(*world.schedule(), code=1)
+    _, again = (world.write(e.Rerun(each, "ada"))[0].job for each in (first, second))
+    world.end(*world.schedule(), code=1)
+    assert list(world.schedule()) == world.parts(again) != []

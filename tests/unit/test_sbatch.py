@@ -81,7 +81,7 @@ def test_times(time, seconds):
         ("--job-name='a#b'", {"name": "a#b"}),
         ("-D /data -H", {"workdir": "/data", "hold": True}),
         ("-o a/%x-%j.%s -e b.err --open-mode=append", {"output": ">>a/%x-%j.batch", "error": ">>b.err"}),
-        ("-w gpu[08-10],head -x old", {"constraints": ["node=gpu08|gpu09|gpu10|head", "node!=old"]}),
+        ("-w gpu[09-10],head -x old", {"constraints": ["node=gpu09|gpu10|head", "node!=old"], "nodes": 3}),
     ],
 )
 def test_other_fields(line, fields):
@@ -125,6 +125,9 @@ def test_a_directive_in_the_wrong_place_is_named_and_one_that_is_switched_off_is
         ("-J 'open", "not closed"),
         ("-d afterok:$FIRST", "'\\$FIRST' is not a whole number"),
         ("hetjob", "roles"),
+        ("--grse=gpu:2", "did you mean --gres"),
+        ("--gres=gpus:2", "is not such as gpu:2"),
+        ("\u2013-gres=gpu:2", "its dash"),
     ],
 )
 def test_a_wrong_value_names_its_line(line, says):

@@ -48,8 +48,10 @@ def test_it_leaves_out_what_git_does(tmp_path):
     make(tmp_path, rules | dict.fromkeys([*paths.split(), "src/data/big", "src/data/small", "src/é ü"], ""))
     subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
     make(tmp_path, {".git/info/exclude": "own"})
+    make(tmp_path, {"build/in/tracked": "", "build/in/not": ""})
+    subprocess.run(["git", "add", "-f", "build/in/tracked", "src/a.log"], cwd=tmp_path, check=True)
     for directory in (tmp_path, tmp_path / "src"):
-        git = ["git", "-c", "core.excludesFile=", "ls-files", "-zo", "--exclude-standard"]
+        git = ["git", "-c", "core.excludesFile=", "ls-files", "-zco", "--exclude-standard"]
         theirs = subprocess.check_output(git, cwd=directory, text=True).split("\0")[:-1]
         assert names(pack(directory).data) == sorted(theirs)
 

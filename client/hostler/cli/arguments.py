@@ -1,16 +1,30 @@
 """Arguments that several commands take, and their completion."""
 
 import contextlib
+import re
 from typing import Annotated
 
 import typer
 
-from hostler.client import Client, HostlerError
+from hostler.client import Client, HostlerError, JobState
 from hostler.proto.job import UNFINISHED
 from hostler.proto.problems import UserError
+from hostler.proto.text import quoted
 from hostler.proto.units import parse_duration
 
 _OFFERED = 50
+
+
+def job_id(text: str) -> int:
+    """Or a task, as ARRAY_INDEX. Python's own `int` would take 4_6 for 46."""
+    if not (match := re.fullmatch(r"([0-9]{1,18})(?:_([0-9]{1,9}))?", text.strip())):
+        raise typer.BadParameter(f"{quoted(text)} is not a job's id, or ARRAY_INDEX")
+    if match[2] is None:
+        return int(match[1])
+    for task in Client().jobs(group=int(match[1])):
+        if task.array_index == int(match[2]):
+            return task.id
+    raise UserError(f"job {match[1]} has no task of index {match[2]}, or has not made it yet")
 
 
 def _job_ids(incomplete: str) -> list[str]:
@@ -29,15 +43,23 @@ def _node_names(incomplete: str) -> list[str]:
 
 
 JobId = Annotated[
-    int, typer.Argument(metavar="ID", show_default=False, help="The job.", autocompletion=_job_ids)
+    int,
+    typer.Argument(metavar="ID", show_default=False, help="The job.", autocompletion=_job_ids, parser=job_id),
 ]
-_IDS = typer.Argument(metavar="ID", show_default=False, help="One or more jobs.", autocompletion=_job_ids)
+_IDS = typer.Argument(
+    metavar="ID", show_default=False, help="One or more jobs.", autocompletion=_job_ids, parser=job_id
+)
 JobIds = Annotated[list[int], _IDS]
 SomeJobIds = Annotated[list[int] | None, _IDS]
 NodeName = Annotated[
     str, typer.Argument(metavar="NAME", show_default=False, help="The node.", autocompletion=_node_names)
 ]
-OfState = Annotated[str | None, typer.Option("--state", help="Only these states, such as pending,running.")]
+OfState = Annotated[
+    str | None,
+    typer.Option(
+        "--state", help="Only these states, such as pending,running.", autocompletion=lambda: list(JobState)
+    ),
+]
 OfUser = Annotated[str | None, typer.Option("--user", help="Only this user's jobs.")]
 OfTeam = Annotated[str | None, typer.Option("--team", help="Only this team's jobs.")]
 OfName = Annotated[str | None, typer.Option("--name", help="Only jobs of this name; * stands for any text.")]

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from hostler.cli import arguments
 from hostler.cli.terminal import harmless, say, write_output
 from hostler.client import ApiError, Client, File
 from hostler.proto.problems import UserError
@@ -33,12 +34,16 @@ def cp(
 
     Without a PATH, that is all that the job has written there. Files of the same name are replaced.
     """
-    if not (match := re.fullmatch(r"([0-9]{1,18})(?::(.*))?", source, re.DOTALL)):
+    if not (match := re.fullmatch(r"([0-9_]{1,28})(?::(.*))?", source, re.DOTALL)):
         raise UserError(f"{quoted(source)} is not a job's id, or ID:PATH")
-    client, job_id, path = Client(), int(match[1]), PurePosixPath(match[2] or "")
+    client, job_id, path = Client(), arguments.job_id(match[1]), PurePosixPath(match[2] or "")
     job = client.job(job_id)
     if job.kind == "pipeline" and job.snapshot:  # whose steps all work in one copy
         job_id = next((step.id for step in client.jobs(group=job_id) if step.attempts), job_id)
+    elif job.parts is not None:
+        raise UserError(
+            f"{job.kind} {job_id} has no files of its own; `hostler jobs --group {job_id}` lists its parts"
+        )
     where = "/".join(path.parts) if not path.is_absolute() else str(path)
     if target == "-":
         write_output(client.read_file(job_id, where, checkpoints=checkpoints, member=member))

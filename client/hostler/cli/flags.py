@@ -37,6 +37,22 @@ _NOT_INTERACTIVE = {"hold", "nodes", "epochs", "progress", "retries", "on_node_l
 _SWITCHES = ("hold", "snapshot")
 _REPEATABLE = {"after": [], "after_any": [], "constraints": ["--constraint"]}
 _OF_GROUPS = {"array", "after", "after_any", "cron", "overlap", "time_zone", *ServiceOptions.__annotations__}
+_OF_SBATCH = {
+    **dict.fromkeys(["--gres", "--gpus-per-node", "-G"], "--gpus and --gpu-model"),
+    **dict.fromkeys(["--dependency", "-d"], "--after or --after-any"),
+    **dict.fromkeys(["--partition", "-p", "--nodelist", "-w"], "--constraint"),
+    **dict.fromkeys(["--time", "-t"], "--time-limit, with a unit"),
+    **dict.fromkeys(["--job-name", "-J"], "--name"),
+    "--mem": "--memory",
+    "--cpus-per-task": "--cpus",
+    "--export": "--env",
+    "--chdir": "--workdir",
+    "-N": "--nodes",
+    "-o": "--output",
+    "-a": "--array",
+    "--wrap": "--shell",
+    "--parsable": "none, as only the id is printed",
+}
 _COMMAND_HELP = "A command and its arguments, after all the flags; or a job file, or a Slurm script."
 _ENV_HELP = "Set a variable, or pass on your own."
 _OTHER_HELP = {
@@ -56,7 +72,14 @@ class Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.allow_interspersed_args = False
-        words = self.make_parser(ctx).parse_args(args=list(args))[0].get("command")
+        try:
+            words = self.make_parser(ctx).parse_args(args=list(args))[0].get("command")
+        except Exception as error:
+            if hint := _OF_SBATCH.get(flag := getattr(error, "option_name", "")):
+                raise typer.BadParameter(
+                    f"{flag} is read in a script's #SBATCH lines; as a flag, use {hint}"
+                ) from None
+            raise
         ctx.allow_interspersed_args = (
             isinstance(words, tuple) and bool(words) and jobfile.names_a_file(words[0])
         )

@@ -79,12 +79,13 @@ def _work_in(client: Client, job: Job, port: int) -> None:
     with attend.explaining(client, job.id):
         while (job := client.job(job.id)).state == JobState.PENDING:
             time.sleep(0.2)
+    has_left = False
     if "terminal.py" in job.command:
-        tunnel.terminal(client, job.id)
+        has_left = tunnel.terminal(client, job.id)
     else:
         tunnel.forward(client, job.id, port, lambda address: _announce(client, job, address))
     with contextlib.suppress(TimeoutError):
-        job = client.wait(job.id, timeout_s=5)
+        job = client.wait(job.id, timeout_s=0 if has_left else 5)
     if not job.state.finished:
         say(f"job {job.id} goes on; `hostler attach {job.id}` goes back to it")
         return

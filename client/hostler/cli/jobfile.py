@@ -44,7 +44,12 @@ def build(
         exported = script.variables(os.environ, not request.get("image")) if script else {}
         request["env"] = exported | env | dict(map(_variable, variables))
         _pass_the_path_on(request)
-    return request, [f"{file}: {each}" for each in script.warnings] if script else list(_warnings(request))
+    if script is None:
+        return request, list(_warnings(request))
+    ours = {f"--{name.replace('_', '-')}" for name in (*flags, "dry_run", "wait", "follow")}
+    late = [word for word in words[1:] if word.partition("=")[0] in ours]
+    misplaced = [f"{late[0]} goes to the script; a flag for Hostler stands before it"] if late else []
+    return request, [f"{file}: {each}" for each in (*misplaced, *script.warnings)]
 
 
 def names_a_file(word: str) -> bool:
@@ -76,7 +81,8 @@ def _begun(
         return script.request, script, file
     request = {} if file is None else _fields(file, data)
     if shell and len(words) > 1:
-        raise UserError("--shell takes the whole line as one argument, so put it in quotes")
+        hint = "; for cores, use --cpus" * words[0].isdecimal()
+        raise UserError(f"--shell takes the whole line as one argument, so put it in quotes{hint}")
     if words:
         request["command"] = words[0] if shell else list(words)
     return request, None, file
@@ -109,6 +115,12 @@ def _warnings(request: Mapping[str, Any]) -> Iterator[str]:
         path = os.path.join(workdir, word)
         if position == 0 and os.path.isfile(path) and "/" not in word and not shutil.which(word):
             yield f"{word} is a file here but not on PATH; write ./{word} or bash {word}"
+        if (
+            position == 0
+            and word.endswith((".sh", ".py"))
+            and not (os.path.exists(path) or shutil.which(word))
+        ):
+            yield f"{word} is neither a file here nor on PATH"
         if _has_directives(path):
             yield f"the #SBATCH lines of {word} are not read in a command; pass it as --file {word}"
 

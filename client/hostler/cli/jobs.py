@@ -1,15 +1,16 @@
 """The commands that look at jobs, and wait for them."""
 
+import contextlib
 import functools
 import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hostler.cli import attend, tables, terminal, why
+from hostler.cli import arguments, attend, tables, terminal, why
 from hostler.cli.arguments import JobId, JobIds, OfName, OfState, OfTeam, OfUser, duration_s
 from hostler.cli.terminal import JsonFlag, print_json, say
-from hostler.client import Client, Job, JobState
+from hostler.client import ApiError, Client, Job, JobState
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -29,7 +30,12 @@ def jobs(
     limit: Annotated[int, typer.Option(min=1, help="At most this many, unfinished jobs first.")] = 50,
     every: Annotated[bool, typer.Option("--all", "-a", help="No limit.")] = False,
     group: Annotated[
-        int | None, typer.Option(metavar="ID", help="The parts of this array, pipeline, service or schedule.")
+        int | None,
+        typer.Option(
+            metavar="ID",
+            parser=arguments.job_id,
+            help="The parts of this array, pipeline, service or schedule.",
+        ),
     ] = None,
     watch: terminal.WatchFlag = False,
     as_json: JsonFlag = False,
@@ -81,7 +87,9 @@ def show(job_id: JobId, as_json: JsonFlag = False) -> None:
         print_json(job)
     else:
         parts = client.jobs(group=job_id, limit=_PARTS_SHOWN) if job.parts else []
-        estimates = None if job.state.finished else why.estimates(job, client.why(job_id))
+        estimates = None
+        with contextlib.suppress(ApiError):  # an older gateway has none
+            estimates = None if job.state.finished else why.estimates(job, client.why(job_id))
         terminal.show(*tables.job(job, client.events(job_id), parts[::-1], estimates))
 
 

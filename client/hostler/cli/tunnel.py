@@ -26,10 +26,10 @@ _END_OF_INPUT = b"\x04"
 _Socket = aiohttp.ClientWebSocketResponse
 
 
-def terminal(client: Client, job_id: int) -> None:
-    """Until the job ends, or its user leaves it."""
+def terminal(client: Client, job_id: int) -> bool:
+    """Until the job ends, or its user leaves it. It returns whether they did."""
     with _raw():
-        asyncio.run(_terminal(client, job_id))
+        return asyncio.run(_terminal(client, job_id))
 
 
 def forward(client: Client, job_id: int, port: int, on_ready: Callable[[str], None]) -> None:
@@ -75,7 +75,7 @@ async def _connect(session: aiohttp.ClientSession, client: Client, job_id: int) 
         await asyncio.sleep(0.2)
 
 
-async def _terminal(client: Client, job_id: int) -> None:
+async def _terminal(client: Client, job_id: int) -> bool:
     loop, frames = asyncio.get_running_loop(), asyncio.Queue[bytes | None](maxsize=16)
     has_left = asyncio.Event()
 
@@ -113,7 +113,8 @@ async def _terminal(client: Client, job_id: int) -> None:
             sending.cancel()
             # The job closes it as it ends, or when its user comes back to it from elsewhere.
             if message[:2] == (aiohttp.WSMsgType.CLOSE, aiohttp.WSCloseCode.OK) or has_left.is_set():
-                return
+                break
+    return has_left.is_set()
 
 
 async def _forward(

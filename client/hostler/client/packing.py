@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import stat
+import subprocess
 import tarfile
 from collections import Counter
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ _NEVER = (".git", SNAPSHOT_MARK)
 _DEEPEST = 100
 _HINT = "leave some out in .gitignore or .hostlerignore"
 
-_Rules = list[tuple[Path, GitIgnoreSpec]]
+_Rules = list[tuple[Path, GitIgnoreSpec, bool]]  # and whether it is git's
 
 
 class Packed(NamedTuple):
@@ -35,7 +36,7 @@ def pack(directory: str | os.PathLike[str]) -> Packed:
     root = Path(directory).resolve()
     try:
         paths, sizes = [], Counter[str]()
-        for path, found in _walk(root, _rules_above(root), 0):
+        for path, found in _walk(root, _rules_above(root), _tracked(root), False, 0):
             paths.append(path)
             sizes[path.relative_to(root).parts[0]] += found.st_size * stat.S_ISREG(found.st_mode)
             if len(paths) > limits.SNAPSHOT_FILES:
@@ -70,7 +71,7 @@ def _rules_above(root: Path) -> _Rules:
     rules = _read(top, [".git/info/exclude"]) + [
         rule for each in above for rule in _read(each, _IGNORE_FILES)
     ]
-    return [] if root != top and _is_ignored(root, True, rules) else rules
+    return [] if root != top and _verdict(root, True, rules)[0] else rules
 
 
 def _read(directory: Path, names: tuple[str, ...] | list[str]) -> _Rules:
@@ -79,33 +80,47 @@ def _read(directory: Path, names: tuple[str, ...] | list[str]) -> _Rules:
         if file.is_file():
             lines = file.read_bytes().decode("utf-8-sig", "surrogateescape").splitlines()
             try:
-                rules.append((directory, GitIgnoreSpec.from_lines(lines)))
+                rules.append((directory, GitIgnoreSpec.from_lines(lines), file.name != _IGNORE_FILES[1]))
             except ValueError as error:
                 raise HostlerError(f"{file}: {error}") from None
     return rules
 
 
-def _is_ignored(path: Path, is_directory: bool, rules: _Rules) -> bool:
-    """The nearest file that says anything of it decides."""
-    for base, spec in reversed(rules):
-        if (
-            verdict := spec.check_file(path.relative_to(base).as_posix() + "/" * is_directory).include
-        ) is not None:
-            return verdict
-    return False
+def _tracked(root: Path) -> set[Path]:
+    """What git has, and the directories on the way there. No .gitignore leaves that out."""
+    try:
+        done = subprocess.run(
+            ["git", "ls-files", "-z", "--recurse-submodules"], cwd=root, capture_output=True
+        )
+    except OSError:
+        return set()
+    files = [Path(os.fsdecode(name)) for name in done.stdout.split(b"\0") if name]
+    return {root / each for each in {*files, *(parent for file in files for parent in file.parents)}}
 
 
-def _walk(directory: Path, rules: _Rules, depth: int) -> Iterator[tuple[Path, os.stat_result]]:
+def _verdict(path: Path, is_directory: bool, rules: _Rules) -> tuple[bool | None, bool]:
+    """Whether the nearest file that says anything of it ignores it, and whether that is git's."""
+    for base, spec, of_git in reversed(rules):
+        name = path.relative_to(base).as_posix() + "/" * is_directory
+        if (ignored := spec.check_file(name).include) is not None:
+            return ignored, of_git
+    return None, True
+
+
+def _walk(
+    directory: Path, rules: _Rules, tracked: set[Path], only_tracked: bool, depth: int
+) -> Iterator[tuple[Path, os.stat_result]]:
     """A link goes as a link. Sockets, pipes and devices do not go."""
     if depth > _DEEPEST:
         raise HostlerError(f"{directory} is deeper than the limit of {_DEEPEST} directories")
     rules = rules + _read(directory, _IGNORE_FILES)
     for path in sorted(each for each in directory.iterdir() if each.name not in _NEVER):
         mode = (found := path.lstat()).st_mode
-        is_directory = stat.S_ISDIR(mode)
-        if (is_directory or stat.S_ISREG(mode) or stat.S_ISLNK(mode)) and not _is_ignored(
-            path, is_directory, rules
+        ignored, by_git = _verdict(path, is_directory := stat.S_ISDIR(mode), rules)
+        ignored = bool(ignored or only_tracked)
+        if (is_directory or stat.S_ISREG(mode) or stat.S_ISLNK(mode)) and (
+            not ignored or (by_git and path in tracked)
         ):
             yield path, found
             if is_directory:
-                yield from _walk(path, rules, depth + 1)
+                yield from _walk(path, rules, tracked, ignored, depth + 1)

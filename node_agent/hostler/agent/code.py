@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,9 +76,9 @@ class Downloads:
             fetch.failure = error
         fetch.chunk, fetch.ask_at = fetch.chunk + 1, 0.0
 
-    def prune(self) -> None:
-        """A job opens its file as it starts, and one that is wanted again is fetched again."""
-        for path in self._root.glob("*"):
+    def prune(self, in_use: Container[str | None]) -> None:
+        """One that is wanted again is fetched again."""
+        for path in (each for each in self._root.glob("*") if each.name not in in_use):
             with contextlib.suppress(OSError):
                 if time.time() - path.stat().st_mtime > _KEPT_S:
                     path.unlink()

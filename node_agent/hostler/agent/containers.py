@@ -110,14 +110,22 @@ def resize(directory: MemberDir, brief: Brief, memory_mib: int) -> None:
 
 
 def remove(directory: MemberDir, brief: Brief) -> None:
-    """Returns once none of its processes is left, even if Docker no longer answers."""
-    from docker.errors import DockerException
+    """Returns once none of its processes is left, even if Docker no longer answers.
+
+    The container itself, which has the job's variables, is then marked for another try.
+    """
+    from docker.errors import DockerException, NotFound
 
     while left := tree.in_container(directory.read(Contained)):
         tree.send(left, signal.SIGKILL)
         time.sleep(0.02)
-    with contextlib.suppress(DockerException, OSError):
-        _docker(brief).remove_container(_name(directory), v=True, force=True)
+    try:
+        with contextlib.suppress(NotFound):
+            _docker(brief).remove_container(_name(directory), v=True, force=True)
+        directory.left_over.unlink(missing_ok=True)
+    except (DockerException, OSError):
+        with contextlib.suppress(OSError):
+            directory.left_over.touch(0o600)
 
 
 class _RefusedError(OSError):
@@ -171,7 +179,7 @@ def _host_config(docker: "APIClient", directory: MemberDir, brief: Brief) -> Any
         memswap_limit=size,
         shm_size=size,
         device_requests=[DeviceRequest(device_ids=real_gpus, capabilities=[["gpu"]])] if real_gpus else None,
-        group_add=[*(account.groups if account else os.getgroups())],
+        # Docker would look further groups up in the image, by name too, so the user could choose them.
         # The image is the user's, so a set-user-id program in it must give them nothing.
         security_opt=["no-new-privileges"],
         cap_drop=None if is_root else ["ALL"],

@@ -15,6 +15,7 @@ It is a stored format, because a shim outlives the agent that started it, and th
     requeue       made by the job, to go on in a new attempt
     own/          has those three in their place, if the job has an account of its own; its script and socket
     contained.json  written once its container has started
+    left-over     Docker has yet to remove its container
     samples       written by the agent: its progress and use over time
     exit.json     written once nothing of the job is alive
     settled       the ledger has the exit, so only the output is still wanted
@@ -106,6 +107,7 @@ class MemberDir:
         self.cpus = path / "cpus"
         self.own = path / "own"
         self.socket = self.own / "socket"
+        self.left_over = path / "left-over"
         self.samples = path / "samples"
         self.shim_log = path / "shim.log"
 

@@ -70,6 +70,10 @@ def for_job(
         ours["HOSTLER_TOOLS"] = str(TOOLS)
     if launch.script:
         ours |= _for_slurm(launch, node) | {"HOSTLER_REQUEUE_FILE": str(directory.marks(brief) / "requeue")}
+        if launch.snapshot:
+            ours["SLURM_SUBMIT_DIR"] = brief.workdir
+        if launch.gang and launch.gang.size > 1:
+            ours["HOSTLER_STEPS_SECRET"] = launch.gang.steps_secret
     if launch.interactive:
         ours["HOSTLER_SOCKET"] = str(directory.socket)
     if launch.image:
@@ -87,7 +91,7 @@ def for_job(
 def _for_slurm(launch: Launch, node: str) -> dict[str, str]:
     """tools/slurm.py adds those of the nodes and the tasks."""
     values = {"JOB_ID": launch.job, "JOBID": launch.job, "JOB_NAME": launch.name, "JOB_USER": launch.user}
-    values |= {"CPUS_ON_NODE": launch.cpus or 1}
+    values |= {"CPUS_ON_NODE": launch.cpus or 1, "CLUSTER_NAME": "hostler", "JOB_PARTITION": "hostler"}
     if launch.gpus:
         values |= {"GPUS_ON_NODE": len(launch.gpus)}
     if launch.attempt > 1:

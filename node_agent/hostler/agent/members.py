@@ -164,6 +164,9 @@ class Members:
             if member.brief and member.status and member.brief.launch.gpu_memory_mib
         ]
 
+    def snapshots(self) -> set[str | None]:
+        return {member.brief.launch.snapshot for member in self._running() if member.brief}
+
     def replicas(self) -> dict[str, Launch]:
         briefs = ((member.directory.key, member.brief) for member in self._running() if member.status)
         return {key: brief.launch for key, brief in briefs if brief and brief.launch.check}

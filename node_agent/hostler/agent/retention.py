@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from hostler.agent import output
-from hostler.agent.directory import MemberDir
+from hostler.agent import containers, output
+from hostler.agent.directory import Brief, MemberDir
 
 # What a member's small files take on disk, so that silent jobs count too.
 _OVERHEAD_BYTES = 16 * 1024
@@ -20,7 +20,9 @@ def prune(root: Path, total_mib: int, retention_s: float, now: float) -> None:
             settled.append((MemberDir(path).settled.stat().st_mtime, path))
     kept_bytes = 0
     for at, path in sorted(settled, reverse=True):
-        _delete(MemberDir(path).own)
+        _delete((member := MemberDir(path)).own)
+        if member.left_over.exists() and (brief := member.read(Brief)):
+            containers.remove(member, brief)
         with contextlib.suppress(OSError):
             kept_bytes += output.stored_bytes(path) + _OVERHEAD_BYTES
         if kept_bytes > total_mib << 20 or now - at > retention_s:

@@ -100,7 +100,7 @@ async def serve(process: Process) -> None:
         downloads=Downloads(home / "code"),
     )
     log.info("node", name=node.name, cpus=node.cpus, gpus=len(node.gpus), by=containment.name, notes=notes)
-    process.spawn(_prune(home / "members", launcher.downloads, config))
+    process.spawn(_prune(home / "members", members, launcher.downloads, config))
     await Agent(process, home, members, launcher, watch, tuple(notes), bell).run()
 
 
@@ -229,8 +229,8 @@ def _newsworthy(member: MemberReport) -> object:
     return replace(member, progress=None, tenant=None, run_s=None), rated, tenant
 
 
-async def _prune(root: Path, downloads: Downloads, config: AgentConfig) -> None:
+async def _prune(root: Path, members: Members, downloads: Downloads, config: AgentConfig) -> None:
     while True:
         await asyncio.to_thread(retention.prune, root, config.log_total, config.log_retention, time.time())
-        await asyncio.to_thread(downloads.prune)
+        await asyncio.to_thread(downloads.prune, members.snapshots())
         await asyncio.sleep(_PRUNE_EVERY_S)

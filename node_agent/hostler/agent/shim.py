@@ -22,7 +22,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from hostler.agent import containers, control, exits, ports, tree
+from hostler.agent import containers, control, copies, exits, ports, signals, tree
 from hostler.agent.directory import Brief, MemberDir, Outgrown, Status
 from hostler.agent.execute import HANDLED, execute
 from hostler.agent.output import CHUNK_BYTES, OutputWriter
@@ -42,8 +42,8 @@ _FIRST_LOOK_S = 0.1
 _DRAIN_READS = 8
 _WAIT_THAT_COUNTS_S = 1.0
 _LONGEST_EXTENSION_S = 3600.0
-# A job that asks for it has saved already, and may wait to be killed, as Lightning does.
-_REQUEUES_WITHIN_S = 10.0
+# Slurm's KillWait. A job that asks for it may wait to be killed, as Lightning does.
+_REQUEUES_WITHIN_S = 30.0
 
 
 class Shim:
@@ -76,6 +76,7 @@ class Shim:
         self._kill_at = math.inf
         self._weigh_at = 0.0
         self._pid = 0
+        self._target = ""
         self._returncode: int | None = None
         self._wake = os.open(directory.wake, os.O_RDWR | os.O_NONBLOCK)
         self._output, self._job_output = os.pipe()
@@ -92,6 +93,7 @@ class Shim:
     def run(self, env: dict[str, str]) -> Exit:
         if self._directory.read(Stop):
             return exits.stopped_before_start()
+        self._target = env.get(signals.TARGET_VARIABLE, "") if self._launch.script else ""
         gang, port = self._launch.gang, self._launch.port
         if port and ports.is_taken(port):
             return exits.port_taken(port)
@@ -183,6 +185,8 @@ class Shim:
         cause = self._cause
         if cause in (None, "time_limit") and self._asks_to_be_requeued():
             return "requeued"
+        if cause == "time_limit" and self._target and ended_itself and self._returncode == 0:
+            return None  # it was only warned, and has ended within the time that its script asked for
         if cause is None and self._control and self._control.told:
             cause = "time_limit" if self._stop_cause == "time_limit" else "preempted"
         elif cause is None and not ended_itself:
@@ -231,7 +235,7 @@ class Shim:
             self._begin_stop("preempted" if stop.requeue else "stopped", stop)
         if self._signalled and self._cause is None:
             self._begin_stop(self._signalled, Stop("SIGTERM", self._launch.stop.grace_s))
-        if self._stop_cause != "requeued" and self._asks_to_be_requeued():
+        if self._stop is None and self._asks_to_be_requeued():
             self._begin_stop("requeued", Stop("SIGTERM", min(_REQUEUES_WITHIN_S, self._launch.stop.grace_s)))
         # The time limit also holds for a member that is only given time because another has gone.
         unhurried = self._cause is None and self._stop_cause in (None, "stopped")
@@ -255,9 +259,15 @@ class Shim:
             if self._stop_cause in ("preempted", "time_limit") and not self._tenancy.seat.suspended:
                 self._kill_at += more_s
 
-    def _signalled_processes(self) -> list[psutil.Process]:
-        """PyTorch raises an error in a program whose loader's worker dies, even while it is saving."""
-        return [process for process in self._body.processes() if not tree.is_loader_worker(process)]
+    def _recipients(self, cause: Cause) -> list[psutil.Process]:
+        """A job that is to make way is never left untold, whatever its script has asked for."""
+        processes = self._body.processes()
+        if self._target and cause in ("time_limit", "preempted"):
+            processes.sort(key=lambda each: each.pid != self._pid)
+            has_parent = bool(self._launch.image) or copies.wanted(self._brief)
+            if (found := signals.targeted(processes, self._target, has_parent)) or cause == "time_limit":
+                return found
+        return signals.recipients(processes)
 
     def _may_be_saving(self) -> bool:
         """A signal ends a shell or a launcher at once, but what it started may be saving a checkpoint.
@@ -266,7 +276,9 @@ class Shim:
         """
         if not (self._stop and self._stop.signal):
             return False
-        left = [process for process in self._signalled_processes() if tree.is_alive(process)]
+        left = [
+            each for each in self._body.processes() if tree.is_alive(each) and not tree.is_loader_worker(each)
+        ]
         return (
             bool(left)
             if self._stop_cause in ("preempted", "time_limit")
@@ -284,7 +296,7 @@ class Shim:
             self._control.stop()
         if stop.signal and (self._stop is None or stop.signal != self._stop.signal):
             self._cause = self._cause or cause
-            tree.send(self._signalled_processes(), signal.Signals[stop.signal])
+            tree.send(self._recipients(cause), signal.Signals[stop.signal])
         self._suspender.stop()
         if self._tenancy:
             self._tenancy.stop()

@@ -40,9 +40,6 @@ class Blobs:
     async def has(self, name: str) -> bool:
         return await self.chunk(name, 0) is not None
 
-    async def stored_bytes(self) -> int:
-        return await self._store.stored_bytes()
-
     async def get(self, name: str) -> bytes | None:
         chunks: list[Chunk] = []
         while not chunks or len(chunks) < chunks[0].of:

@@ -63,11 +63,6 @@ class Store(Generic[T]):
         with as_bus_errors(f"dropping {self.name}"):
             await self._js.purge_stream(self._stream, subject=subjects.store(self.name, pattern))
 
-    async def stored_bytes(self) -> int:
-        self._bus.require_connection()
-        with as_bus_errors(f"weighing {self.name}"):
-            return (await self._js.stream_info(self._stream)).state.bytes
-
     async def keys(self) -> list[str]:
         """The server gives them a page at a time, which nats-py does not know."""
         found: list[str] = []

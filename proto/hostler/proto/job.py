@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hostler.proto.groups import ArraySpec, Check, ScheduleSpec, ServiceSpec
-from hostler.proto.labels import Constraint
+from hostler.proto.labels import CAN, Constraint
 from hostler.proto.request import OnNodeLoss, Preempt
 
 # How a member can be counted on to give its room back. One that is suspended keeps its RAM.
@@ -52,6 +52,11 @@ class Shape(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=Tr
     cpus: int | None
     memory_mib: int
     constraints: tuple[Constraint, ...] = ()
+
+    @property
+    def asked_labels(self) -> tuple[Constraint, ...]:
+        """The constraints that its user gave."""
+        return tuple(each for each in self.constraints if not each.label.startswith(CAN))
 
     @property
     def least_cpus(self) -> int:
@@ -207,6 +212,7 @@ class Gang(Struct, frozen=True, kw_only=True):
     """Where an attempt's members meet: on the first one's node. A job on one node is a gang of one.
 
     `port` is the job's own, and `control_port` is where the first member's shim answers `hostler.job`.
+    That sends the `secret` as it is, so `srun` signs with another.
     """
 
     rank: int
@@ -215,6 +221,7 @@ class Gang(Struct, frozen=True, kw_only=True):
     port: int
     control_port: int
     secret: str
+    steps_secret: str = ""
 
 
 class Launch(Struct, frozen=True, kw_only=True):

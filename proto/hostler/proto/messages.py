@@ -40,7 +40,10 @@ class Submit(Struct, frozen=True, tag=True):
     after_seq: int
     body: bytes
     key: str | None = None
-    dry_run: bool = False
+
+
+class DryRun(Submit, frozen=True, tag=True):
+    """It has a tag of its own, so that no older admission takes it for a submission."""
 
 
 What = Literal["cancel", "scale", "rerun", "hold", "release", "quota", "issue", "revoke"] | NodeAction

@@ -65,9 +65,17 @@ class Notifier:
             if may_pass and tries < len(_PAUSES_S) and len(self._state.unnotified) <= _BACKLOG:
                 self._failed[entry.id] = (tries + 1, time.monotonic() + _PAUSES_S[tries])
             else:
-                await self._writer.write(Notified(entry.id, fault))
+                await self._record(Notified(entry.id, fault))
                 del self._failed[entry.id]
         self._busy.remove(entry.id)
+
+    async def _record(self, event: Notified) -> None:
+        """While the ledger takes nothing, the webhook must not be told again and again."""
+        while event.job in self._state.unnotified:
+            try:
+                await self._writer.write(event)
+            except BusError:
+                await asyncio.sleep(_PAUSES_S[0])
 
     async def _post(self, entry: Entry) -> tuple[str | None, bool]:
         """What went wrong, without the address, and whether that may pass."""

@@ -30,7 +30,9 @@ def awaited(state: State, archived: Mapping[int, Entry], field: str, given: obje
         return set()
     words = fields.words_of(given)
     if not 1 <= len(words) <= limits.AFTER:
-        raise RefusedError(f"{field} takes 1 to {limits.AFTER} job ids; an array counts as one", field)
+        raise RefusedError(
+            f"{field} takes 1 to {limits.AFTER} job ids, not {len(words)}; an array is one", field
+        )
     for word in words:
         entry = (state.entries.get(int(word)) or archived.get(int(word))) if _ID.fullmatch(word) else None
         if entry is None:

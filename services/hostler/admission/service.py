@@ -23,7 +23,7 @@ from hostler.proto.config import read_secret
 from hostler.proto.documents import read_json
 from hostler.proto.events import Request, Submitted
 from hostler.proto.job import JobSpec
-from hostler.proto.messages import Admitted, Change, NotAdmitted, Submit
+from hostler.proto.messages import Admitted, Change, DryRun, NotAdmitted, Submit
 from hostler.proto.problems import Refusal, RefusedError
 from hostler.runtime.process import Process
 
@@ -47,7 +47,7 @@ async def serve(process: Process) -> None:
     process.spawn(desk.environments.run())
     process.spawn(Notifier(process, follower, desk.writer, stored).run())
     process.spawn(_keep_time(follower, desk.writer))
-    await process.bus.answer(subjects.ADMISSION, Submit | Change, desk.handle)
+    await process.bus.answer(subjects.ADMISSION, Submit | DryRun | Change, desk.handle)
     await process.bus.answer_pings("admission")
     process.ready()
 
@@ -117,7 +117,7 @@ class Desk:
         admission = policy.admit(state, self.config, request.caller, document, archived)
         if admission.spec.snapshot:
             await self.environments.check_code(admission.spec.snapshot)
-        if request.dry_run:
+        if isinstance(request, DryRun):
             return admission.spec
         refs = [await self.environments.keep(env) for env in admission.envs]
         outcome = await self.writer.write(

@@ -23,7 +23,7 @@ def check(url: str, allowed: str) -> None:
     prefixes = parse_urls(allowed)
     if not any(origin == theirs and f"{path}/".startswith(f"{top.rstrip('/')}/") for theirs, top in prefixes):
         some = listed("origin", sorted({theirs for theirs, _ in prefixes}))
-        detail = f"webhook: the admin has not allowed this address; admission.webhooks has {some}"
+        detail = f"webhook: it is not at or below any URL in admission.webhooks, which names {some}"
         raise RefusedError(detail, "webhook", 403)
 
 

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import hashlib
+from collections.abc import Iterable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from hostler.bus import blobs
 from hostler.bus.connection import BusError
-from hostler.bus.store import dated_name
+from hostler.bus.store import age_s, dated_name
 from hostler.gateway.cluster import Cluster
 from hostler.gateway.routing import Call, Route, json_response
 from hostler.proto import limits, subjects, views
@@ -20,32 +22,77 @@ _CHUNK_WITHIN_S = 30
 # Snapshots leave this much of the ledger's disk to the queue.
 _SPARE_MIB = 256
 _SENT_AT_ONCE = 32
+_OWN_SHARE = 0.25
+_REUSED_WITHIN_S = limits.SNAPSHOT_NAMED_WITHIN_S / 2
+
+
+class Uploads:
+    """A name has its time, and then 8 digits each for its user and its size, so a list of them tells the use.
+
+    What a user has uploaded lately is not stored twice, so that a loop of submissions takes the room of one.
+    """
+
+    def __init__(self) -> None:
+        self._arriving: set[str] = set()
+        self._lately: dict[tuple[str, bytes], str] = {}
+
+    async def take(self, call: Call, size: int) -> str:
+        stored, whose = (
+            blobs.code(call.cluster.bus),
+            hashlib.sha256(call.caller.user.encode()).hexdigest()[:8],
+        )
+        name = dated_name(8).replace("-", f"-{whose}{size:08x}")
+        self._arriving.add(name)
+        try:
+            self._check_room(call, {*await stored.names(), *self._arriving}, whose)
+            chunks, digest = (
+                -(-size // blobs.CHUNK_BYTES),
+                hashlib.sha256(first := await _next_chunk(call, size)),
+            )
+            if not first.startswith(b"\x1f\x8b"):
+                raise RefusedError("a snapshot is a gzipped tar file", "body", 400)
+            for number in range(1, chunks):
+                digest.update(data := await _next_chunk(call, size - number * blobs.CHUNK_BYTES))
+                await stored.put_chunk(name, number, blobs.Chunk(data, chunks))
+            self._lately = {key: each for key, each in self._lately.items() if age_s(each) < _REUSED_WITHIN_S}
+            if same := self._lately.get(key := (call.caller.user, digest.digest())):
+                await stored.drop(name)
+                return same
+            await stored.put_chunk(name, 0, blobs.Chunk(first, chunks))
+            self._lately[key] = name
+            return name
+        finally:
+            self._arriving.remove(name)
+
+    def _check_room(self, call: Call, names: set[str], whose: str) -> None:
+        def mib(some: Iterable[str]) -> float:
+            return sum(int(each.partition("-")[2][8:16] or "0", 16) for each in some) / (1 << 20)
+
+        total_mib = call.cluster.process.config.gateway.snapshots_total
+        limit = f"{format_size(total_mib)} (gateway.snapshots_total)"
+        if mib(names) > total_mib:
+            raise RefusedError(f"jobs' snapshots are at their limit of {limit}", None, 507)
+        if (
+            not call.caller.admin
+            and mib(each for each in names if f"-{whose}" in each) > _OWN_SHARE * total_mib
+        ):
+            raise RefusedError(f"the snapshots of {call.caller.user} have a quarter of {limit}", None, 507)
+        try:
+            call.cluster.bus.require_room(_SPARE_MIB + int(mib(self._arriving)))
+        except BusError as error:
+            raise RefusedError(str(error), None, 507) from None
+
+
+_UPLOADS = Uploads()
 
 
 async def upload_snapshot(call: Call) -> web.Response:
-    """Store a gzipped tar file, for a job to name as its `snapshot` within half an hour."""
-    size, stored = call.request.content_length, blobs.code(call.cluster.bus)
-    if not size:
+    """Store a gzipped tar file, for a job to name as its `snapshot` within ten minutes."""
+    if not (size := call.request.content_length):
         raise RefusedError("send a gzipped tar file, with its Content-Length", "body", 400)
     if size > limits.SNAPSHOT_BYTES:
         raise RefusedError(f"a snapshot is at most {format_size(limits.SNAPSHOT_BYTES >> 20)}", "body", 413)
-    total_mib = call.cluster.process.config.gateway.snapshots_total
-    if await stored.stored_bytes() + size > total_mib << 20:
-        detail = f"jobs' snapshots are at their limit of {format_size(total_mib)} (gateway.snapshots_total)"
-        raise RefusedError(detail, None, 507)
-    try:
-        call.cluster.bus.require_room(_SPARE_MIB + (size >> 20))
-    except BusError as error:
-        raise RefusedError(str(error), None, 507) from None
-    name, chunks = dated_name(16), -(-size // blobs.CHUNK_BYTES)
-    first = await _next_chunk(call, size)
-    if not first.startswith(b"\x1f\x8b"):
-        raise RefusedError("a snapshot is a gzipped tar file", "body", 400)
-    for number in range(1, chunks):
-        data = await _next_chunk(call, size - number * blobs.CHUNK_BYTES)
-        await stored.put_chunk(name, number, blobs.Chunk(data, chunks))
-    await stored.put_chunk(name, 0, blobs.Chunk(first, chunks))
-    return json_response(views.Snapshot(name), 201)
+    return json_response(views.Snapshot(await _UPLOADS.take(call, size)), 201)
 
 
 async def _next_chunk(call: Call, left: int) -> bytes:

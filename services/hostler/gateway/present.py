@@ -15,7 +15,6 @@ from hostler.ledger.entries import Entry, Group, Pipeline, Service
 from hostler.ledger.state import Attempt, Job, MemberState, Node, State
 from hostler.proto import views
 from hostler.proto.job import JobState, Role, Shape
-from hostler.proto.labels import CAN
 from hostler.proto.messages import GpuUse
 
 _NO_ROLE = Role(shape=Shape(cpus=None, memory_mib=0), command="")
@@ -86,7 +85,7 @@ class Presenter:
             group=entry.parent,
             after=list(after),
             on_node_loss=spec.on_node_loss,
-            constraints=[str(each) for each in role.shape.constraints if not each.label.startswith(CAN)],
+            constraints=list(map(str, role.shape.asked_labels)),
             on_hold_by=None if entry.state.finished else entry.on_hold_by,
             image=spec.image,
             snapshot=bool(spec.snapshot),

@@ -12,7 +12,7 @@ from hostler.gateway.routing import Call, Route, json_response
 from hostler.ledger.entries import Entry, Group
 from hostler.ledger.state import Job, State
 from hostler.proto.job import JobSpec, JobState
-from hostler.proto.messages import ExplainStart, Submit
+from hostler.proto.messages import DryRun, ExplainStart
 from hostler.proto.request import JobRequest
 from hostler.proto.text import listed
 from hostler.proto.views import Estimate, Prospect
@@ -38,7 +38,7 @@ async def get_why(call: Call) -> web.Response:
 async def dry_run(call: Call) -> web.Response:
     """Check a job as a submission would, and say whether it would start now. Nothing is stored."""
     cluster = call.cluster
-    request = Submit(call.caller, cluster.state.seq, await call.body(), dry_run=True)
+    request = DryRun(call.caller, cluster.state.seq, await call.body())
     spec = (await cluster.ask_admission(request)).spec
     assert spec
     if waits := _would_wait(cluster.state, spec):

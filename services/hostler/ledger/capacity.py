@@ -86,7 +86,7 @@ def _lack(shape: Shape, left: list[NodeInfo], reserve_mib: int) -> Refusal | Non
         ("cpus", shape.least_cpus, lambda node: node.cpus, lambda n: count(n, "core")),
         ("memory", shape.memory_mib, lambda node: node.memory_mib, lambda mib: f"{format_size(mib)} of RAM"),
     ]
-    narrowed_by = [str(constraint) for constraint in shape.constraints]
+    narrowed_by = [str(constraint) for constraint in shape.asked_labels]
     for field, asked, has, show in needs:
         enough = [node for node in left if has(node) >= asked]
         if left and not enough:

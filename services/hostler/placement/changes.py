@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from hostler.ledger.groups.make import new_job
 from hostler.ledger.state import Job
 from hostler.proto.job import JobSpec
-from hostler.proto.labels import CAN
 from hostler.proto.text import count
 from hostler.proto.units import format_size
 from hostler.proto.views import Change
@@ -43,7 +42,7 @@ def changes(job: Job, would_start: Callable[[Job], bool]) -> Iterator[Change]:
         yield Change({"nodes": nodes}, f"{count(nodes, 'node')} in place of {role.count}")
     if shape.gpu_model and with_shape(gpu_model=None):
         yield Change({"gpu_model": None}, f"another model than {shape.gpu_model}")
-    for constraint in (asked := [each for each in shape.constraints if not each.label.startswith(CAN)]):
+    for constraint in (asked := shape.asked_labels):
         if with_shape(constraints=tuple(each for each in shape.constraints if each != constraint)):
             others = [str(each) for each in asked if each != constraint]
             yield Change({"constraints": others or None}, f"a node without {constraint}")

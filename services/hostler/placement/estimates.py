@@ -49,6 +49,7 @@ def time_to_start(floor: Floor, preemptor: Preemptor, ranking: Ranking, job: Job
     if job.id in state.jobs and job.id not in ranking.waiting and len(ranked) < state.pending - 1:
         return Guess(None, f"it is behind more than {count(len(ranked), 'job')}, which is too far to look")
     before = ranked[: ranked.index(job.id)] if job.id in ranking.waiting else ranked
+    before = [*dict.fromkeys([*(each for each in floor.holds if each != job.id), *before])]
     line = [each for number in before if (each := state.jobs.get(number)) and each.waits_for_room]
     future = _Future(floor, preemptor, job, now)
     while future.tries < _MOST_TRIES:

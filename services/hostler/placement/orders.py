@@ -94,4 +94,5 @@ def _gang(state: State, job: Job, member: MemberState, salt: bytes) -> Gang | No
         port=first.booking.ports[0],
         control_port=first.booking.ports[1],
         secret=hmac.digest(salt, first.key.encode(), "sha256")[:16].hex(),
+        steps_secret=hmac.digest(salt, f"{first.key} steps".encode(), "sha256").hex() * job.spec.script,
     )

@@ -52,8 +52,8 @@ def _lack(floor: Floor, job: Job, needs: Sequence[Need]) -> tuple[str, list[str]
             *parts,
         ]
         parts[1] = f"the others lack {parts[1]}"
-    if shape.constraints and not needs[0].place:
-        parts.append(f"it asks for {','.join(map(str, shape.constraints))}")
+    if shape.asked_labels and not needs[0].place:
+        parts.append(f"it asks for {','.join(map(str, shape.asked_labels))}")
     if (
         job.queue.storages
         and any(need.storage != info.storage for need in needs for info in infos)

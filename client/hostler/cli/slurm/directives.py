@@ -1,5 +1,6 @@
 """Finds the options in a script's #SBATCH lines, as sbatch does."""
 
+import difflib
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,7 +23,19 @@ _OTHERS = """acctg-freq batch bb bbf cluster-constraint comment container cores-
     mem-per-cpu mem-per-gpu mincpus network ntasks-per-core ntasks-per-gpu ntasks-per-node ntasks-per-socket
     open-mode power prefer priority profile reservation signal sockets-per-node switches thread-spec
     threads-per-core time-min tmp uid wait-all-nodes wckey wrap"""
-_NAMES = {*_SHORT.values(), *_BARE.split(), *_OTHERS.split()}
+NAMES = {*_SHORT.values(), *_BARE.split(), *_OTHERS.split()}
+# A job that lacked one of these, through a slip in its name, would run with the wrong size.
+_SIZES = (
+    "gres",
+    "gpus",
+    "gpus-per-node",
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "cpus-per-task",
+    "time",
+    "array",
+)
 _OLD_NAMES = {"tasks-per-node": "ntasks-per-node", "workdir": "chdir"}
 _WORD = re.compile(r"""\s*(#.*|(?:"[^"]*"|'[^']*'|\\.|[^\s"'\\#])+|\S)""")
 _QUOTING = re.compile(r""""([^"]*)"|'([^']*)'|\\(.)""")
@@ -75,10 +88,13 @@ def _options(line: int, words: list[str]) -> Iterator[Directive]:
         if word in ("hetjob", "packjob"):
             raise ScriptError(line, f"{word} cannot be read; write such a job with roles, in a job file")
         if not word.startswith("-") or word in ("-", "--"):
-            raise ScriptError(line, f"{quoted(word)} is no option; a value with spaces needs quotes")
+            hint = "a value with spaces needs quotes" if word[:1].isascii() else "its dash is not a plain one"
+            raise ScriptError(line, f"{quoted(word)} is no option; {hint}")
         if word.startswith("--"):
             spelling, given, value = word.partition("=")
             name = _whole(spelling[2:])
+            if name not in NAMES and (near := difflib.get_close_matches(name, _SIZES, 1, cutoff=0.75)):
+                raise ScriptError(line, f"there is no option {quoted(spelling)}; did you mean --{near[0]}?")
         else:
             spelling, given, value = word[:2], word[2:], word[2:]
             name = _SHORT.get(word[1], spelling)
@@ -86,7 +102,7 @@ def _options(line: int, words: list[str]) -> Iterator[Directive]:
                 words.insert(0, f"-{given}")
                 value = ""
         takes_one = (
-            name not in _BARE.split() if name in _NAMES else bool(words and not words[0].startswith("-"))
+            name not in _BARE.split() if name in NAMES else bool(words and not words[0].startswith("-"))
         )
         if takes_one and not given:
             if not words:
@@ -97,5 +113,5 @@ def _options(line: int, words: list[str]) -> Iterator[Directive]:
 
 def _whole(name: str) -> str:
     """Any beginning will do that only one option has."""
-    begun = [each for each in _NAMES if each.startswith(name)]
+    begun = [each for each in NAMES if each.startswith(name)]
     return _OLD_NAMES.get(name) or (begun[0] if len(begun) == 1 else name)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from collections.abc import Callable, Mapping, Sequence
 from math import ceil
 from pathlib import Path
@@ -47,13 +48,14 @@ class Script:
         found, self.warnings = directives.read(text)
         self._given = {each.name: each for each in found}  # the last one wins
         self._left = dict(self._given)
-        self._slurm: dict[str, object] = {"SUBMIT_DIR": os.getcwd()}
+        self._slurm: dict[str, object] = {"SUBMIT_DIR": os.getcwd(), "SUBMIT_HOST": socket.gethostname()}
         self.request: dict[str, Any] = {"script": text, "command": [str(path), *arguments]}
         self.request["name"] = self._take("job-name", str) or "".join(filter(str.isprintable, path.name))
+        self._named_nodes = 1
+        self._places()
         self._resources()
         self._times()
         self._order()
-        self._places()
         self._files()
         self._export = self._take("export", str) or "ALL"
         for each in self._left.values():
@@ -100,7 +102,9 @@ class Script:
     def _resources(self) -> None:
         """Hostler's are for each node, and alike on all."""
         tasks, each = self._take("ntasks", values.number), self._take("ntasks-per-node", values.number)
-        nodes = self._take("nodes", self._nodes) or (ceil(tasks / each) if tasks and each else 1)
+        nodes = self._take("nodes", self._nodes) or (
+            ceil(tasks / each) if tasks and each else self._named_nodes
+        )
         each = ceil(tasks / nodes) if tasks else each
         gpus = self._gpus(nodes, each or 1)
         if each is None and gpus and (of_a_gpu := self._take("ntasks-per-gpu", values.number)):
@@ -115,7 +119,7 @@ class Script:
             cpus = each
         self._set(nodes=nodes > 1 and nodes, cpus=cpus, memory=self._memory(cpus or each, gpus))
         self._slurm |= {
-            "NTASKS": tasks or each * nodes,
+            "NTASKS": tasks,
             "CPUS_PER_TASK": of_a_task,
             "JOB_CPUS_PER_NODE": cpus,
         }
@@ -153,6 +157,8 @@ class Script:
             kind, _, rest = re.sub(r"^gres[:/]", "", item).partition(":")
             if kind == "gpu":
                 asked.append(rest or "1")
+            elif kind.lower().startswith("gpu"):
+                raise ValueError(f"{quoted(item)} is not such as gpu:2 or gpu:a100:2")
             elif kind.lower() != "none":
                 instead = "; --gpu-memory shares a GPU" * (kind in ("shard", "mps"))
                 self._warn("gres", f"{quoted(item)} is not supported{instead}")
@@ -172,7 +178,7 @@ class Script:
     def _times(self) -> None:
         """Slurm signals before its limit. Hostler signals at its own, and kills after the grace."""
         limit_s = 60 * (self._take("time", values.minutes) or 0)
-        signal, before_s = self._take("signal", _signal) or (None, 0)
+        signal, before_s, self._slurm["SIGNAL_TARGET"] = self._take("signal", _signal) or (None, 0, None)
         if limit_s and before_s >= limit_s:
             self._warn("signal", "it would come before the job begins, so it is sent half-way")
             before_s = limit_s // 2
@@ -224,11 +230,11 @@ class Script:
             self.request.setdefault(field, []).extend(values.number(each.partition("+")[0]) for each in ids)
 
     def _places(self) -> None:
+        named, barred = self._take("nodelist", values.hosts), self._take("exclude", values.hosts)
         constraints = [
-            f"node{sign}{'|'.join(names)}"
-            for name, sign in (("nodelist", "="), ("exclude", "!="))
-            if (names := self._take(name, values.hosts))
+            f"node{sign}{'|'.join(names)}" for sign, names in (("=", named), ("!=", barred)) if names
         ]
+        self._named_nodes = len(set(named or "-"))
         if (features := self._take("constraint", str)) and "=" in features:
             constraints += features.split("&")
         elif features is not None:
@@ -242,10 +248,11 @@ class Script:
         self._set(output=prefix + output, error=error and error != output and prefix + error)
 
 
-def _signal(text: str) -> tuple[str, int]:
-    if not (match := re.fullmatch(r"(?:[RB]{1,2}:)?(\w+)(?:@([0-9]{1,5}))?", text, re.IGNORECASE)):
+def _signal(text: str) -> tuple[str, int, str]:
+    if not (match := re.fullmatch(r"([RB]{1,2}:)?(\w+)(?:@([0-9]{1,5}))?", text, re.IGNORECASE)):
         raise ValueError(f"{quoted(text)} is not such as USR1@300 or B:TERM@60")
-    return match[1], min(limits.GRACE_S, int(match[2] or _SIGNAL_BEFORE_S))
+    target = "batch" if "B" in (match[1] or "").upper() else "steps"
+    return match[2], min(limits.GRACE_S, int(match[3] or _SIGNAL_BEFORE_S)), target
 
 
 def _open_mode(text: str) -> str:

@@ -20,7 +20,7 @@ else:
 def batch(script: str, arguments: list[str]) -> int:
     """As under Slurm, it runs on the first node alone. The others wait for what srun sends them."""
     env, hosts = os.environ, [host for host, _ in steps.addresses()]
-    tasks = env.pop("SLURM_NTASKS", str(len(hosts)))
+    tasks = env.pop("SLURM_NTASKS", str(len(hosts) * int(env.get("SLURM_NTASKS_PER_NODE", 1))))
     for name in ("SLURM_JOB_NUM_NODES", "SLURM_NNODES"):
         env[name] = str(len(hosts))
     for name in ("SLURM_JOB_NODELIST", "SLURM_NODELIST"):
@@ -29,6 +29,9 @@ def batch(script: str, arguments: list[str]) -> int:
         SLURM_NODEID=env.get("NODE_RANK", "0"), SLURM_PROCID="0", SLURM_LOCALID="0", HOSTLER_TASKS=tasks
     )
     env.setdefault("SLURM_SUBMIT_DIR", os.getcwd())
+    env.setdefault("SLURM_JOB_CPUS_PER_NODE", env["SLURM_CPUS_ON_NODE"])
+    if gpus := int(env.get("SLURM_GPUS_ON_NODE", 0)):
+        env["SLURM_JOB_GPUS"] = ",".join(map(str, range(gpus)))
     env["PATH"] = os.pathsep.join([os.path.join(env["HOSTLER_TOOLS"], "bin"), env.get("PATH", os.defpath)])
     if env["SLURM_NODEID"] != "0":
         return steps.serve()
@@ -58,11 +61,15 @@ def scontrol(words: list[str]) -> int:
         print("\n".join((words[2] if words[2:] else os.environ["SLURM_JOB_NODELIST"]).split(",")))
         return 0
     own = os.environ["SLURM_JOB_ID"]
+    if words[:2] in (["show", "job"], ["show", "jobid"]):
+        names = {"JobId": "JOB_ID", "JobName": "JOB_NAME", "NumNodes": "NNODES", "NodeList": "NODELIST"}
+        print(" ".join(f"{field}={os.environ[f'SLURM_{name}']}" for field, name in names.items()))
+        return 0
     task = "_".join(os.environ.get(f"SLURM_ARRAY_{name}_ID", "") for name in ("JOB", "TASK"))
     if words in (["requeue", own], ["requeue", task]):
         Path(os.environ["HOSTLER_REQUEUE_FILE"]).touch()
         return 0
-    print(f"scontrol: Hostler has only `show hostnames` and `requeue {own}`", file=sys.stderr)
+    print(f"scontrol: Hostler has only `show hostnames`, `show job` and `requeue {own}`", file=sys.stderr)
     return 1
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import fcntl
 import os
 import queue
 import signal
@@ -10,6 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,16 +21,12 @@ else:
     sys.path.insert(0, os.path.dirname(__file__))
     import steps
 
-_SHORT = {"N": "nodes", "n": "ntasks", "w": "nodelist", "D": "chdir", "c": "cpus-per-task", "G": "gpus"}
-_SHORT |= {
-    "K": "kill-on-bad-exit",
-    "u": "unbuffered",
-    "v": "verbose",
-    "Q": "quiet",
-    "W": "wait",
-    "l": "label",
-}
-_SHORT |= {"J": "job-name", "O": "overcommit", "s": "oversubscribe", "k": "no-kill", "E": "preserve-env"}
+_SHORT = dict(
+    pair.split(":")
+    for pair in """N:nodes n:ntasks w:nodelist D:chdir c:cpus-per-task G:gpus K:kill-on-bad-exit u:unbuffered
+    v:verbose Q:quiet W:wait l:label J:job-name O:overcommit s:oversubscribe k:no-kill
+    E:preserve-env o:output e:error""".split()  # noqa: SIM905
+)
 # These take a value only after an equals sign, if at all.
 _BARE = """bcast compress contiguous disable-status exact exclusive immediate kill-on-bad-exit label
     multi-prog nice no-kill overcommit overlap oversubscribe preserve-env propagate pty quiet
@@ -35,9 +34,8 @@ _BARE = """bcast compress contiguous disable-status exact exclusive immediate ki
 # And these are followed, or ask for nothing that a task does not have here anyway.
 _KNOWN = """nodes ntasks ntasks-per-node tasks-per-node nodelist chdir gpus-per-task cpus-per-task export
     kill-on-bad-exit unbuffered verbose quiet overlap overcommit oversubscribe preserve-env job-name cpu-bind
-    cpu_bind mem-bind wait"""
-# The other tasks would wait for ever for one that has failed, and hold their GPUs.
-_OTHERS_END_WITHIN_S = 60
+    cpu_bind mem-bind wait output error open-mode"""
+_PR_SET_NAME = 15
 
 
 def parse(words: list[str]) -> tuple[dict[str, str], list[str]]:
@@ -51,13 +49,17 @@ def parse(words: list[str]) -> tuple[dict[str, str], list[str]]:
     return options, words
 
 
-def lay_out(options: dict[str, str], hosts: list[str], job_tasks: int) -> list[int]:
-    """The node of each task. Raises ValueError."""
-    nodes = list(range(len(hosts)))
+def lay_out(
+    options: dict[str, str], hosts: list[str], job_tasks: int, busy: Container[int] = ()
+) -> list[int]:
+    """The node of each task. Those that are `busy` with another srun come last. Raises ValueError."""
+    nodes = sorted(range(len(hosts)), key=busy.__contains__)
     if "nodelist" in options:
-        if unknown := [name for name in options["nodelist"].split(",") if name not in hosts]:
+        own = dict.fromkeys([os.environ.get("SLURMD_NODENAME", ""), socket.gethostname()], 0)
+        known = own | {hosts[node]: node for node in reversed(nodes)}
+        if unknown := [name for name in options["nodelist"].split(",") if name not in known]:
             raise ValueError(f"{unknown[0]} is none of this job's nodes, which are {', '.join(hosts)}")
-        nodes = sorted({hosts.index(name) for name in options["nodelist"].split(",")})
+        nodes = sorted({known[name] for name in options["nodelist"].split(",")})
     if (wanted := int(options.get("nodes", "").partition("-")[0] or len(nodes))) > len(nodes) or wanted < 1:
         raise ValueError(f"it asks for {wanted} nodes, and has {len(nodes)}")
     each = options.get("ntasks-per-node") or options.get("tasks-per-node")
@@ -87,36 +89,74 @@ def variables(nodes: list[int], rank: int, options: dict[str, str]) -> dict[str,
         values[name.upper().replace("-", "_")] = int(options[name].rpartition(":")[2])
     exported = (word.partition("=") for word in options.get("export", "").split(","))
     own = {f"SLURM_{name}": None if value is None else str(value) for name, value in values.items()}
+    own |= {f"HOSTLER_TASK_{name.upper()}": options.get(name) for name in ("output", "error")}
     return own | {name: value for name, given, value in exported if given}
+
+
+def claim(options: dict[str, str], hosts: list[str]) -> list[int]:
+    """It holds a shared lock on one byte for each of its nodes, until it ends."""
+    job_tasks = int(os.environ["HOSTLER_TASKS"])
+    if len(hosts) == 1:
+        return lay_out(options, hosts, job_tasks)
+    file, busy = os.open(os.environ["HOSTLER_FIRST_STATE"], os.O_RDWR), set()
+    fcntl.lockf(file, fcntl.LOCK_EX, 1, len(hosts))
+    for node in range(len(hosts)):
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, node)
+            fcntl.lockf(file, fcntl.LOCK_UN, 1, node)
+        except OSError:
+            busy.add(node)
+    for node in (nodes := lay_out(options, hosts, job_tasks, busy)):
+        fcntl.lockf(file, fcntl.LOCK_SH, 1, node)
+    fcntl.lockf(file, fcntl.LOCK_UN, 1, len(hosts))
+    return nodes
 
 
 def run(options: dict[str, str], argv: list[str]) -> int:
     addresses = steps.addresses()
-    nodes = lay_out(options, [host for host, _ in addresses], int(os.environ["HOSTLER_TASKS"]))
+    nodes = claim(options, [host for host, _ in addresses])
     owns = [variables(nodes, rank, options) for rank in range(len(nodes))]
-    cwd, told = os.path.abspath(options.get("chdir", ".")), threading.Event()
+    cwd, wait_s = os.path.abspath(options.get("chdir", ".")), int(options.get("wait", "0")) or None
     codes: queue.Queue[int] = queue.Queue()
-    for name in steps.STOP_SIGNALS:  # each task gets them for itself
-        signal.signal(signal.Signals[name], lambda *_: told.set())
     tasks: list[subprocess.Popen[bytes]] = []
+    connections: list[socket.socket] = []
     for node in sorted(set(nodes)):
         here = [own for own, at in zip(owns, nodes) if at == node]  # noqa: B905
         for own in here if node == 0 else ():
             tasks.append(task := steps.start_task(argv, cwd, steps.for_task(dict(os.environ), own)))
             threading.Thread(target=lambda task=task: codes.put(steps.exit_code(task)), daemon=True).start()
         if node:
-            connection = steps.call(addresses[node], _request(argv, cwd, here))
+            connections.append(connection := steps.call(addresses[node], _request(argv, cwd, here)))
             threading.Thread(target=_relay, args=(connection, len(here), codes), daemon=True).start()
-    worst, patience_s = 0, 0 if options.get("kill-on-bad-exit", "0") != "0" else _OTHERS_END_WITHIN_S
-    for _ in nodes:
+    _pass_signals_on(tasks, connections)
+    worst = codes.get()
+    for _ in nodes[1:]:
         try:
-            worst = max(worst, codes.get(timeout=patience_s if worst and not told.is_set() else None))
+            worst = max(
+                worst,
+                codes.get(timeout=0 if worst and options.get("kill-on-bad-exit", "0") != "0" else wait_s),
+            )
         except queue.Empty:
-            print(f"srun: a task failed with exit code {worst}, so the others are ended", file=sys.stderr)
+            print(f"srun: a task has ended with exit code {worst}, so the others are ended", file=sys.stderr)
+            worst = worst or 1
             break
     for task in tasks:
         task.kill()
     return worst
+
+
+def _pass_signals_on(tasks: list[subprocess.Popen[bytes]], connections: list[socket.socket]) -> None:
+    """A signal for the whole job goes to the tasks themselves. By its name, the shim passes srun over."""
+
+    def pass_on(number: int, _: object) -> None:
+        for task in tasks:
+            task.send_signal(number)
+        for connection in connections:
+            with contextlib.suppress(OSError):
+                connection.send(bytes([number]))
+
+    for name in steps.STOP_SIGNALS:
+        signal.signal(signal.Signals[name], pass_on)
 
 
 def _request(argv: list[str], cwd: str, tasks: list[dict[str, str | None]]) -> dict[str, Any]:
@@ -142,8 +182,12 @@ def _relay(connection: socket.socket, tasks: int, codes: queue.Queue[int]) -> No
 
 
 def main() -> int:
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, b"hostler-srun", 0, 0, 0)
     options, argv = parse(sys.argv[1:])
-    for name in (name for name in options if name not in _KNOWN.split()):
+    takes_all = "ALL" in options.get("export", "ALL").upper().split(",")
+    for name in (
+        name for name in options if name not in _KNOWN.split() or (name == "export" and not takes_all)
+    ):
         print(f"srun: warning: {'--' * (name[0] != '-')}{name} is not followed by Hostler", file=sys.stderr)
     try:
         if not argv:

@@ -1,7 +1,8 @@
 """How srun on a gang's first node has tasks run on the others.
 
 Each of those listens on its member's port. It sends a challenge, and takes one signed line of JSON. Frames go
-back: a kind, a length and the bytes. When the connection ends, so do its tasks.
+back: a kind, a length and the bytes. Each further byte from srun is a signal for the tasks, and when
+the connection ends, so do they.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ import fcntl
 import hmac
 import json
 import os
+import re
+import shutil
 import signal
 import socket
 import struct
@@ -59,8 +62,24 @@ def _digest(value: str) -> str:
 
 
 def start_task(argv: list[str], cwd: str, env: dict[str, str], **streams: Any) -> subprocess.Popen[bytes]:
-    """The shell says it if the command is not found, and gives the usual code."""
-    return subprocess.Popen(["/bin/sh", "-c", 'cd "$0" && exec "$@"', cwd, *argv], env=env, **streams)
+    """A shell says what is not found, with the usual code. Only bash hands exported functions on."""
+    files = [_file_name(env.pop(f"HOSTLER_TASK_{name}", ""), env) for name in ("OUTPUT", "ERROR")]
+    line = 'cd "$1"' + ' && exec >>"$2" 2>&1' * bool(files[0]) + ' && exec 2>>"$3"' * bool(files[1])
+    shell = [
+        shutil.which("bash", path=os.defpath) or "/bin/sh",
+        "-c",
+        f'{line} && shift 3 && exec "$@"',
+        "srun",
+    ]
+    return subprocess.Popen([*shell, cwd, *files, *argv], env=env, **streams)
+
+
+def _file_name(pattern: str, env: dict[str, str]) -> str:
+    names = {"j": "JOB_ID", "J": "JOB_ID", "x": "JOB_NAME", "u": "JOB_USER", "t": "PROCID", "n": "NODEID"}
+    names |= {"A": "ARRAY_JOB_ID", "a": "ARRAY_TASK_ID"}
+    values = {sign: env.get(f"SLURM_{name}", "0") for sign, name in names.items()}
+    values |= {"N": env["SLURMD_NODENAME"], "s": "0", "%": "%"}
+    return re.sub(r"%([0-9]?)(.)", lambda m: values.get(m[2], m[0]).zfill(int(m[1] or 0)), pattern)
 
 
 def exit_code(task: subprocess.Popen[bytes]) -> int:
@@ -112,7 +131,7 @@ def serve() -> int:
 
 
 def _signature(challenge: bytes, line: bytes) -> bytes:
-    secret = os.environ["HOSTLER_CONTROL"].split()[2].encode()
+    secret = os.environ["HOSTLER_STEPS_SECRET"].encode()
     return hmac.new(secret, challenge + line, "sha256").hexdigest().encode()
 
 
@@ -133,7 +152,9 @@ def _answer(connection: socket.socket, held: threading.Event, is_known: Callable
             held.set()
         tasks = _run(connection, request) if request else []
         with contextlib.suppress(OSError):
-            source.read(1)
+            while number := source.read(1):
+                for task in tasks:
+                    task.send_signal(number[0])
         if not request:
             os._exit(0)
         for task in tasks:

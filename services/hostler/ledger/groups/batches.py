@@ -64,7 +64,7 @@ def why_no_rerun(state: State, entry: Entry, now: float) -> Refusal | None:
         detail = f"{entry.title} ended over {days} days ago, so its variables are erased; submit it again"
     elif not entry.rerun_as and any(map(state.is_archived, linked(state, [entry]))):
         detail = f"what {entry.title} builds on is archived; submit it again"
-    elif not entry.rerun_as and (bad := [e for e in _awaited(state, entry) if _is_in_the_way(e, entry)]):
+    elif not entry.rerun_as and (bad := list(_in_the_way(state, entry))):
         detail = f"{entry.title} comes after {bad[0].title}, which {_ended(bad[0])}"
     else:
         return None
@@ -74,7 +74,11 @@ def why_no_rerun(state: State, entry: Entry, now: float) -> Refusal | None:
 def rerun(state: State, group: Group, by: str) -> int:
     how = f"{by} asked to rerun what {group.title} left undone"
     after = [each.id for each in _awaited(state, group)]
-    again = make(state, group.spec, how, state.parent_of(group), after, group.variables, group)
+    lenient = [
+        new for old, new in zip(sorted(group.awaits), after, strict=True) if old in group.spec.after_any
+    ]
+    spec = replace(group.spec, after_any=tuple(lenient))
+    again = make(state, spec, how, state.parent_of(group), after, group.variables, group)
     group.rerun_as = again.id
     group.story.append(Line(state.now, "rerun", f"{by} had it rerun as {again.kind} {again.id}"))
     return again.id
@@ -89,8 +93,10 @@ def _awaited(state: State, group: Group) -> Iterator[Entry]:
         yield entry
 
 
-def _is_in_the_way(awaited: Entry, group: Group) -> bool:
-    return awaited.state.finished and not awaited.is_done and awaited.id not in group.spec.after_any
+def _in_the_way(state: State, group: Group) -> Iterator[Entry]:
+    for first, newest in zip(sorted(group.awaits), _awaited(state, group), strict=True):
+        if newest.state.finished and not newest.is_done and first not in group.spec.after_any:
+            yield newest
 
 
 def _make_steps(state: State, pipeline: Pipeline) -> None:

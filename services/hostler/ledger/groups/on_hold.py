@@ -21,17 +21,30 @@ def serves(entry: Entry) -> bool:
 
 
 def set_hold(state: State, entry: Entry, event: OnHold) -> None:
-    """What runs goes on to the end of its attempt."""
-    if bool(entry.on_hold_by) != event.on:
-        waits = entry if isinstance(entry, Job) and entry.state == JobState.PENDING else None
-        entry.on_hold_by = event.by if event.on else None
+    """What runs goes on to the end of its attempt. Of many in a row, the story keeps the last two."""
+    if _takes_effect(entry, event):
+        if len(entry.story) > 2 and all(line.kind in ("on hold", "released") for line in entry.story[-2:]):
+            del entry.story[-2]
         kind, did = ("on hold", "put it on hold") if event.on else ("released", "released it")
         entry.story.append(Line(state.now, kind, f"{event.by} {did}"))
-        if waits:
-            dequeue(state, waits)
-            state.holds.pop(waits.id, None)
-            waits.ready_at = waits.waiting_since = state.now
-            enqueue(state, waits)
+    _mark(state, entry, event)
+
+
+def _takes_effect(entry: Entry, event: OnHold) -> bool:
+    """An admin's hold takes the place of the user's own, and not the other way round."""
+    return bool(entry.on_hold_by) != event.on or (
+        event.on and entry.spec.user == entry.on_hold_by != event.by
+    )
+
+
+def _mark(state: State, entry: Entry, event: OnHold) -> None:
+    if _takes_effect(entry, event):
+        entry.on_hold_by = event.by if event.on else None
+        if isinstance(entry, Job) and entry.state == JobState.PENDING:
+            dequeue(state, entry)
+            state.holds.pop(entry.id, None)
+            entry.ready_at = entry.waiting_since = state.now
+            enqueue(state, entry)
     for part in map(state.entries.__getitem__, entry.live if isinstance(entry, Group) else ()):
         if not serves(part):
-            set_hold(state, part, event)
+            _mark(state, part, event)

@@ -25,7 +25,9 @@ def fire(state: State, schedule: Schedule, event: Fired) -> None:
 
     if event.missed:
         tell("missed", event.missed)
-    if not schedule.live or (overlap == "allow" and len(schedule.live) < limits.LIVE_RUNS):
+    if schedule.on_hold_by:
+        tell("skipped", f"{event.label}: it is on hold")
+    elif not schedule.live or (overlap == "allow" and len(schedule.live) < limits.LIVE_RUNS):
         _run(state, schedule, event)
     elif overlap in ("skip", "allow"):
         tell("skipped", f"{event.label}: {going}")
