@@ -34,11 +34,11 @@ format: $(VENV)/.dev
 docs: install
 	$(BIN)/python docs/generate.py
 
-# Live tests mostly wait, so three files run at a time. They start thousands of interpreters, which would each
+# Live tests mostly wait, so four files run at a time. They start thousands of interpreters, which would each
 # compile the sources anew where PYTHONDONTWRITEBYTECODE is set.
 test: lint
 	$(BIN)/python -m compileall -q proto services node_agent loadgen client
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 4 --dist loadfile
 
 # What needs root, Docker, PyTorch or Chromium. A check that cannot run here says why it skips.
 test-system: $(VENV)/.dev torch

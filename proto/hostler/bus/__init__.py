@@ -1,1 +1,12 @@
 """NATS, as Hostler uses it. No other package imports the NATS client."""
+
+import importlib
+import sys
+
+# nats-py imports aiohttp if it can, for WebSockets alone. That is a third of each service's start.
+if "aiohttp" not in sys.modules:
+    sys.modules["aiohttp"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("nats")
+    finally:
+        del sys.modules["aiohttp"]

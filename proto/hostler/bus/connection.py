@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import itertools
 import secrets
 import shutil
@@ -10,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
+import nats.aio.transport
 import nats.errors
 import structlog
 from nats.aio.client import Client
@@ -81,6 +83,8 @@ class Bus:
         `user` is the default for `bus.user`.
         """
         bus, user, urls = cls(config), config.user or user, [url.strip() for url in config.url.split(",")]
+        if any(url.startswith(("ws:", "wss:")) for url in urls):
+            importlib.reload(nats.aio.transport)  # which now finds aiohttp
         password = read_secret(config.password_file, "bus.password_file")
         connecting = asyncio.ensure_future(
             bus.client.connect(
