@@ -43,7 +43,7 @@ test: lint
 # What needs root, Docker, PyTorch or Chromium. A check that cannot run here says why it skips.
 test-system: $(VENV)/.dev torch
 	$(PIP) lightning transformers accelerate playwright schemathesis jupyterlab
-	$(BIN)/pytest tests/system
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/system
 
 # The fault simulation's long form. Other seeds: make test-faults SEEDS="10000 20000"
 test-faults: $(VENV)/.dev
