@@ -13,6 +13,7 @@ pytestmark = pytest.mark.timeout(1800)
 BOOT_SYSTEMD = """
 rm -f /.dockerenv
 tar -C {packages} -c . | tar -C / -x --keep-directory-symlink
+mkdir -p /etc/tmpfiles.d; ln -sf /dev/null /etc/tmpfiles.d/tmp.conf  # or it would empty /tmp
 cat > /etc/systemd/system/check.service <<END
 [Service]
 ExecStart=/bin/sh /run/check

@@ -119,6 +119,8 @@ class Cluster:
         return told
 
     async def run_errand(self, node: str, errand: Errand, within_s: float = _ERRAND_S) -> Fetched:
+        if node not in self.state.nodes:
+            raise RefusedError(f"it ran on {node}, which was removed", "id", 404)
         try:
             fetched = await self.bus.ask_node(node, subjects.errands(node), errand, Fetched, within_s)
         except BusError:
