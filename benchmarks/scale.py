@@ -36,7 +36,7 @@ NODES, JOBS_A_NODE, USERS = 1000, 100, 50
 SIZES = {1: 70, 2: 10, 4: 10, 8: 10}
 MEDIAN_RUN_S, RUN_SPREAD = 1800, 1.5
 WATCH_S = 120
-HISTORIES, BATCH = (25_000, 50_000, 100_000, 200_000), 5000
+HISTORIES, BATCH = (25_000, 100_000, 200_000, 500_000), 5000
 SERVICES = ("gateway", "admission", "ranker", "placement", "broker")
 
 
@@ -177,8 +177,7 @@ def _restart_s(root, client, names):
     began, processes = time.monotonic(), parts_of(root)
     for name in names:
         processes[name].kill()
-    job = client.submit("true", constraints="node=head")
-    until(lambda: client.wait(job.id).state == "succeeded")
+    until(lambda: client.wait(client.submit("true", constraints="node=head").id).state == "succeeded")
     return time.monotonic() - began
 
 

@@ -1,19 +1,26 @@
 """Snapshots, trimming, the archive and backups, on a cluster that keeps next to nothing in memory."""
 
+import asyncio
 import re
 import stat
 
 import pytest
 
+from hostler.admission import history
+from hostler.admission.upkeep import Upkeep
+from hostler.admission.writer import Writer
 from hostler.bus import blobs
 from hostler.bus.stream import LedgerStream
 from hostler.client import ApiError
+from hostler.ledger.follower import Follower
+from hostler.ledger.volumes import Shelf
 from hostler.local.backup import SKIPPED_IDS
 from hostler.proto import subjects
+from hostler.proto.config import HistoryConfig
 from hostler.proto.events import Record, Submitted
 from hostler.proto.groups import ArraySpec
 from hostler.proto.job import JobSpec
-from tests.support.cluster import FOREVER, Cluster, alive, gate, until
+from tests.support.cluster import FOREVER, PATIENCE_S, Cluster, alive, gate, until
 
 FORGETFUL = [f"--set=history.{each}" for each in ("recent_jobs=0", "recent_time=1s", "snapshot_events=10")]
 
@@ -77,6 +84,24 @@ async def test_what_is_archived_reads_as_before_and_the_ledger_is_trimmed(start)
     cluster.kill("gateway")
     assert cluster.client.job(jobs[0]).last_lines == ["kept"]
     assert "snapshot passed over" in cluster.log_of("gateway")
+
+
+async def test_a_backlog_is_archived_before_a_snapshot_is_taken(start, monkeypatch):
+    monkeypatch.setattr(history, "ROUND", 4)
+    cluster = start("--cpus=8")
+    for job in [cluster.submit(["true"]) for _ in range(10)]:
+        cluster.wait(job)
+    async with cluster.bus() as bus, asyncio.TaskGroup() as group, asyncio.timeout(PATIENCE_S):
+        tasks = []
+        follower = await Follower.start(bus, lambda work: tasks.append(group.create_task(work)))
+        config = HistoryConfig(recent_jobs=0, recent_time=0, snapshot_events=10)
+        upkeep = Upkeep(config, follower, writer := Writer(follower), Shelf(bus, follower.state))
+        tasks += map(group.create_task, (writer.run(), upkeep.run()))
+        while not (state := (await follower.snapshots.newest())[0]).seq:  # noqa: ASYNC110
+            await asyncio.sleep(0.03)
+        for task in tasks:
+            task.cancel()
+    assert ([volume.entries for volume in state.volumes], state.entries) == ([4, 4, 2], {})
 
 
 def test_a_backup_brings_back_the_queue_the_history_and_the_secrets(start, tmp_path):

@@ -11,7 +11,7 @@ from hostler.proto.config import HistoryConfig
 from hostler.proto.events import Expired
 
 # One round takes no further root once it has so many entries.
-_ROUND = 10 * pages.ENTRIES
+ROUND = 10 * pages.ENTRIES
 
 
 def to_archive(state: State, config: HistoryConfig, now: float) -> tuple[list[int], list[Entry]]:
@@ -25,7 +25,7 @@ def to_archive(state: State, config: HistoryConfig, now: float) -> tuple[list[in
     for family in families(state, islice(oldest, surplus), now):
         roots.append(family[0].id)
         entries += family
-        if len(entries) >= _ROUND:
+        if len(entries) >= ROUND:
             break
     return (roots, sorted(entries, key=lambda entry: entry.id)) if len(entries) >= least else ([], [])
 

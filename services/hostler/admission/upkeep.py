@@ -52,10 +52,11 @@ class Upkeep:
             roots, entries = history.to_archive(self._state, self._config, time.time())
             pause_s = max(_EVERY_S, 100 * (time.process_time() - began) * (not roots))
             try:
-                if roots:
-                    await self._archive(roots, entries)
+                is_behind = roots and await self._archive(roots, entries) and len(entries) >= history.ROUND
                 await self._expire()
-                await self._snapshot()
+                # A snapshot of the backlog would hold up the next round, and each be larger than the last.
+                if not is_behind:
+                    await self._snapshot()
             except (BusError, OSError) as error:
                 log.warning("upkeep put off", error=str(error))
                 pause_s = _AFTER_TROUBLE_S
@@ -67,14 +68,15 @@ class Upkeep:
     def _has_moved_from(self, seq: int) -> bool:
         return self._state.seq != seq
 
-    async def _archive(self, roots: list[int], entries: list[Entry]) -> None:
+    async def _archive(self, roots: list[int], entries: list[Entry]) -> bool:
         made = []
         for some in history.in_volumes(entries):
             made.append(volumes.describe(dated_name(4), some))
             await self._shelf.blobs.put(made[-1].name, pages.dump_entries(some))
         await self._writer.write(Archived(tuple(roots), tuple(made)))
-        if made[0] in self._state.volumes:
+        if has_left := made[0] in self._state.volumes:
             log.info("archived", entries=len(entries))
+        return has_left
 
     async def _expire(self) -> None:
         if event := history.expiry(self._state, self._config, time.time()):
