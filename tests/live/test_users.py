@@ -122,7 +122,9 @@ def test_a_client_trusts_only_the_certificate_that_it_is_told_to(lab):
 
 
 def test_a_machine_joins_with_one_command_and_leaves_with_two(lab):
-    said = lab.cli("node", "add", "b").stdout.split()
+    added = lab.cli("node", "add", "b")
+    assert [line.split()[:2] for line in added.stderr.splitlines()] == [["NATS", "listens"], ["Run", "this"]]
+    said = added.stdout.split()
     assert said[:3] == ["hostler", "agent", "--join"]
     flags = ["--dir", lab.root / "b", "--set=agent.gpus=none", "--set=agent.run_as=agent"]
     agent = lab.spawn("b", *said[1:], *flags)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import itertools
+import logging
 import secrets
 import shutil
 import ssl
@@ -32,6 +33,9 @@ AGENT_USER = "agent"
 _PENDING_BYTES = 32 * 1024 * 1024
 _ANSWERS_AT_ONCE = 1024
 _LEAST_DISK_MIB = 8
+
+# nats-py does not tell its protocol of the switch to TLS, so asyncio would warn whenever a connection ends.
+logging.getLogger("asyncio").addFilter(lambda record: "true from eof_received()" not in str(record.msg))
 
 
 class BusError(Exception):
