@@ -124,7 +124,7 @@ function member({ node, gpus, cpus, memory_mib, address, cpu, tenant }, label) {
       `: ${holds.filter(Boolean).join(" · ")}`,
     ),
     tenant && h("p.quiet", `Its share of ${size(tenant.share_mib)} is ${tenant.reason}`),
-    cpu && h("p.quiet", `Cores it can count on: ${number(cpu.cores, 2)}; ${cpu.reason}`),
+    cpu && h("p.quiet", `Cores granted: ${number(cpu.cores, 2)}; ${cpu.reason}`),
     cpu?.advice && h("p.note.warn", cpu.advice),
   ];
 }
