@@ -79,9 +79,8 @@ def test_an_idle_tenant_is_parked_first_runs_on_and_gets_back_in(start, tmp_path
     assert shared.tenants()[busy].swaps == 0
     (tmp_path / "alive").unlink()
     until((tmp_path / "alive").exists)
-    shown = cluster.cli("gpus").stdout
-    assert "22.85GiB lent to 3 tenants" in shown
-    assert "[########        ]" in shown
+    assert "22.85GiB lent to 3 tenants" in cluster.cli("gpus").stdout
+    until(lambda: "[########        ]" in cluster.cli("gpus").stdout, shared.gpu)
     assert cluster.client.job(busy).run_s > 3
     assert "oversubscribed" in cluster.told(newcomer, "started")
     (card,) = json.loads(cluster.cli("gpus", "--json").stdout)["nodes"][0]["gpus"]
