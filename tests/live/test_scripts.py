@@ -76,6 +76,21 @@ srun -o task-%t bash -c greet
     assert [(tmp_path / f"task-{n}").read_text() for n in (0, 1)] == ["hello 0\n", "hello 1\n"]
 
 
+def test_slurms_own_srun_is_never_taken_and_the_script_notices_nothing(cluster, tmp_path):
+    for name in ("srun", "scontrol"):
+        (tmp_path / name).symlink_to("/bin/false")
+    text = """#!/bin/bash
+set -eu; module() { PATH=$PWD:$PATH; }
+module load slurm; srun echo plain
+PATH=$PWD:/usr/bin:/bin; launch="timeout 60 srun"; $launch echo indirect
+main() { trap 'echo returned; trap - RETURN' RETURN; module; PATH=/ scontrol show hostname inside; }; main
+false | true last; echo "${PIPESTATUS[*]} $?"; : last; echo $_
+set -x; true
+"""
+    job = cluster.wait(submit(cluster, tmp_path, text))
+    assert job.last_lines == ["plain", "indirect", "inside", "returned", "1 0 0", "last", "+ true"]
+
+
 def test_a_task_is_named_as_in_slurm_and_sbatchs_flags_lead_to_ours(cluster):
     array = cluster.submit(["true"], array="5-6", hold=True)
     assert cluster.cli("cancel", f"{array}_6").stdout.startswith(f"job {array + 2} is cancelled")
