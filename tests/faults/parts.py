@@ -132,7 +132,9 @@ class Admission(Follower):
             taken = (state.seq, list(pages.dump_state(state)), self.decisions_seq)
             ledger.snapshots = [*ledger.snapshots[-1:], taken]
             if len(ledger.snapshots) > 1:
-                ledger.first = max(ledger.first, min(ledger.snapshots[0][0], self.decisions_seq))
+                ledger.first = max(
+                    ledger.first, history.trim_below(ledger.snapshots[0][0], self.decisions_seq)
+                )
 
 
 class Adviser(Follower):

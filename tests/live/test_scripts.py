@@ -76,7 +76,7 @@ srun -o task-%t bash -c greet
     assert [(tmp_path / f"task-{n}").read_text() for n in (0, 1)] == ["hello 0\n", "hello 1\n"]
 
 
-def test_slurms_own_srun_is_never_taken_and_the_script_notices_nothing(cluster, tmp_path):
+def test_our_srun_stays_ahead_of_slurms_and_the_script_notices_nothing(cluster, tmp_path):
     for name in ("srun", "scontrol"):
         (tmp_path / name).symlink_to("/bin/false")
     text = """#!/bin/bash

@@ -87,7 +87,7 @@ async def test_what_is_archived_reads_as_before_and_the_ledger_is_trimmed(start)
 
 
 async def test_a_backlog_is_archived_before_a_snapshot_is_taken(start, monkeypatch):
-    monkeypatch.setattr(history, "ROUND", 4)
+    monkeypatch.setattr(history, "_ROUND", 4)
     cluster = start("--cpus=8")
     for job in [cluster.submit(["true"]) for _ in range(10)]:
         cluster.wait(job)

@@ -1,4 +1,4 @@
-"""Which finished jobs go to the archive next, and which volumes have been kept long enough."""
+"""Which finished jobs go to the archive next, and which volumes and records have been kept long enough."""
 
 from collections.abc import Iterator
 from itertools import islice, takewhile
@@ -11,7 +11,7 @@ from hostler.proto.config import HistoryConfig
 from hostler.proto.events import Expired
 
 # One round takes no further root once it has so many entries.
-ROUND = 10 * pages.ENTRIES
+_ROUND = 10 * pages.ENTRIES
 
 
 def to_archive(state: State, config: HistoryConfig, now: float) -> tuple[list[int], list[Entry]]:
@@ -25,9 +25,18 @@ def to_archive(state: State, config: HistoryConfig, now: float) -> tuple[list[in
     for family in families(state, islice(oldest, surplus), now):
         roots.append(family[0].id)
         entries += family
-        if len(entries) >= ROUND:
+        if fills_a_round(entries):
             break
     return (roots, sorted(entries, key=lambda entry: entry.id)) if len(entries) >= least else ([], [])
+
+
+def fills_a_round(entries: list[Entry]) -> bool:
+    return len(entries) >= _ROUND
+
+
+def trim_below(older_snapshot_seq: int, decisions_seq: int) -> int:
+    """Trimming away placement's newest record, if it has one, would turn its fence round."""
+    return min(older_snapshot_seq, decisions_seq or older_snapshot_seq)
 
 
 def in_volumes(entries: list[Entry]) -> Iterator[list[Entry]]:

@@ -52,10 +52,10 @@ class Upkeep:
             roots, entries = history.to_archive(self._state, self._config, time.time())
             pause_s = max(_EVERY_S, 100 * (time.process_time() - began) * (not roots))
             try:
-                is_behind = roots and await self._archive(roots, entries) and len(entries) >= history.ROUND
+                has_left = await self._archive(roots, entries) if roots else False
                 await self._expire()
                 # A snapshot of the backlog would hold up the next round, and each be larger than the last.
-                if not is_behind:
+                if not (has_left and history.fills_a_round(entries)):
                     await self._snapshot()
             except (BusError, OSError) as error:
                 log.warning("upkeep put off", error=str(error))
@@ -113,8 +113,7 @@ class Upkeep:
         self._snapshot_at = label.events
         log.info("snapshot taken", seq=label.seq, bytes=len(data))
         if usable:
-            # Trimming away placement's newest record would turn its fence round.
-            if (below := min(usable[0].seq, decisions_seq or label.seq)) > 1:
+            if (below := history.trim_below(usable[0].seq, decisions_seq)) > 1:
                 await follower.stream.trim(below)
             for old in (each for each in labels if each.seq < usable[0].seq):
                 await store.blobs.drop(str(old))
