@@ -144,6 +144,7 @@ def test_a_machine_joins_with_one_command_and_leaves_with_two(lab):
     # A new code takes the old one's place, and lets the name in again.
     lab.cli("node", "add", "b")
     assert agent.wait(PATIENCE_S) == 1
+    assert [node.name for node in lab.client.nodes()] == ["a"]
     assert lab.output(job) == "[hostler: b was removed; these were its last lines]\nb\n"
     assert "not a whole code" in lab.cli("agent", "--join", said[3][:-9], *flags).stderr
 

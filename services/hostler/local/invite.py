@@ -46,9 +46,7 @@ def invite(directory: ClusterDir, name: str, server: str | None, say: Callable[[
         raise UserError(f"{directory.node_passwords} has {limits.NODES:,} passwords, which is the limit")
     url = _url(config, directory, server, say)
     client = Client(directory.url.read_text().strip(), directory.token.read_text().strip())
-    if name not in (node.name for node in client.nodes()):
-        with contextlib.suppress(ApiError):
-            client.resume_node(name)  # it may have been removed
+    is_known = name in (node.name for node in client.nodes())
     path, user = directory.node_passwords / name, credentials.node_user(name)
     while (turn := try_lock(directory.run / "users.lock")) is None:
         time.sleep(0.02)
@@ -59,6 +57,9 @@ def invite(directory: ClusterDir, name: str, server: str | None, say: Callable[[
         os.kill(int((directory.run / "nats.pid").read_text()), signal.SIGHUP)
     keep_quiet()
     asyncio.run(_until_accepted(replace(config.bus, user=user, password_file=str(path))))
+    if not is_known:  # It may have been removed. Any sooner, its old password would get it back in.
+        with contextlib.suppress(ApiError):
+            client.resume_node(name)
     ca = Path(config.bus.ca_file).read_text() if config.bus.ca_file else ""
     return Invitation(name, url, user, path.read_text().strip(), ca)
 
