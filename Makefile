@@ -41,9 +41,10 @@ test: lint
 	$(BIN)/pytest --numprocesses 4 --dist loadfile
 
 # What needs root, Docker, PyTorch or Chromium. A check that cannot run here says why it skips.
+# They run one at a time: the advice on cores needs idle ones, and the replicated stack prints how long it took.
 test-system: $(VENV)/.dev torch
 	$(PIP) lightning transformers accelerate playwright schemathesis jupyterlab
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/system
+	$(BIN)/pytest tests/system
 
 # The fault simulation's long form. Other seeds: make test-faults SEEDS="10000 20000"
 test-faults: $(VENV)/.dev
