@@ -1,11 +1,11 @@
-"""The chaos run's short form, a node that is cut off, and one that says too much."""
+"""The chaos run's short form, a node that is cut off, one that leaves, and one that says too much."""
 
 import contextlib
 import json
 
 from hostler.proto import subjects
 from hostler.proto.messages import Report
-from tests.support.cluster import PARTS, Cluster, alive, gate, until
+from tests.support.cluster import PARTS, PATIENCE_S, Cluster, alive, gate, until
 from tests.support.link import Link
 from tests.support.world import node
 
@@ -46,6 +46,18 @@ def test_a_node_that_is_cut_off_runs_on_and_comes_back_with_no_hidden_run(start,
         (tmp_path / "go").touch()
         assert cluster.wait(stays).state == "succeeded"
         assert [len((tmp_path / name).read_text().splitlines()) for name in ("stays", "queued")] == [1, 1]
+
+
+def test_a_node_takes_no_job_from_the_moment_that_its_agent_is_stopped(start):
+    cluster = start()
+    agent = cluster.add_agent("b")
+    cluster.node_when("b", lambda node: node.state == "ready")
+    agent.terminate()
+    assert agent.wait(PATIENCE_S) == 0
+    job = cluster.submit(["true"], constraints="node=b")
+    assert "b is unavailable" in cluster.waiting(job).reason
+    cluster.add_agent("b")
+    assert cluster.wait(job).state == "succeeded"
 
 
 async def test_a_node_whose_report_is_too_large_for_the_ledger_holds_up_no_other(start):

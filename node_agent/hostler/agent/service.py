@@ -41,6 +41,7 @@ log = structlog.get_logger()
 _ACCEPTED_WITHIN_S = 5
 _PRUNE_EVERY_S = 60
 _LEAST_DISK_MIB = 32
+_STOPPED = "its agent was stopped"
 # While more jobs than this are starting or ending, news gathers for a moment, to be sent together.
 _BURST, _GATHER_S = 8, 0.03
 _MEMBER_KEY = re.compile(r"[0-9][0-9A-Za-z.-]{0,99}")
@@ -123,6 +124,8 @@ class Agent:
         self._notes = notes
         self._bell = bell
         self._orders: Orders | None = None
+        self._report: Report | None = None
+        self._is_leaving = False
         self._health = Health(launcher.node.address, bell.ring)
         self._errands = Errands(home / "members")
         self._sampler = Sampler()
@@ -139,6 +142,7 @@ class Agent:
         await bus.answer(subjects.errands(name), Errand, self._run_errand, queue=self._node.agent_id)
         await bus.listen(subjects.code(name), Code, self._on_code)
         self._process.spawn(self._explain_rejection())
+        self._process.on_stop(self._leave)
         reported = None
         beat_at = cpu_percent = 0.0
         while True:
@@ -154,12 +158,12 @@ class Agent:
             members = self._members.reports(self._tenants.uses(), self._health.faults)
             if beat := time.monotonic() >= beat_at:
                 beat_at, cpu_percent = time.monotonic() + HEARTBEAT_S, psutil.cpu_percent()
-            problem = self._members.problem or self._disk_problem()
+            problem = _STOPPED if self._is_leaving else self._members.problem or self._disk_problem()
             news = {key: _newsworthy(member) for key, member in members.items()}
             if beat or (news, problem) != reported:
                 reported = (news, problem)
                 memory = psutil.virtual_memory()
-                report = Report(
+                self._report = report = Report(
                     node=self._node,
                     members=members,
                     gpus=self._tenants.gpus(),
@@ -179,6 +183,13 @@ class Agent:
                 await asyncio.sleep(_GATHER_S)
             until_beat_s = max(0.0, beat_at - time.monotonic())
             await self._bell.wait(min(until_beat_s, LOOK_EVERY_S) if self._members.busy else until_beat_s)
+
+    async def _leave(self) -> None:
+        """Or jobs would be placed here until the last report expires, and then wait for the node."""
+        self._is_leaving = True
+        if self._report:
+            last = replace(self._report, problem=_STOPPED)
+            await self._process.bus.publish(subjects.report(self._node.name), last)
 
     def _on_orders(self, orders: Orders, _: str) -> None:
         if orders.agent_id == self._node.agent_id:

@@ -11,7 +11,7 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import NoReturn
 
@@ -26,7 +26,7 @@ from hostler.proto.problems import UserError
 
 log = structlog.get_logger()
 
-_STOP_WITHIN_S = 1.5
+_FAREWELL_WITHIN_S, _STOP_WITHIN_S = 0.25, 1.5
 _HEALTH_EVERY_S, _CLOSED_WITHIN_S = 2, 5
 # Python's default of 700 would have a service walk its whole state every few seconds.
 _COLLECT_AFTER = 50_000
@@ -37,12 +37,16 @@ class RestartError(Exception):
 
 
 class Process:
-    """What a service is given. It calls `ready` once it does its job."""
+    """What a service is given. It calls `ready` once it does its job.
+
+    What it gives to `on_stop` has a moment as the process ends, while the bus is still open.
+    """
 
     def __init__(self, config: Config, bus: Bus, tasks: "_Tasks") -> None:
         self.config = config
         self.bus = bus
         self.spawn = tasks.spawn
+        self.on_stop = tasks.farewells.append
         self.is_ready = False
         self._started_at = time.time()
         self._counted: dict[str, float] = {}
@@ -73,6 +77,7 @@ class _Tasks:
     def __init__(self) -> None:
         self.failure: BaseException | None = None
         self.ended = asyncio.Event()
+        self.farewells: list[Callable[[], Awaitable[None]]] = []
         self._running: set[asyncio.Task[None]] = set()
 
     def spawn(self, work: Coroutine[object, None, None]) -> None:
@@ -81,6 +86,10 @@ class _Tasks:
         task.add_done_callback(self._on_done)
 
     async def cancel(self) -> None:
+        if self.farewells:
+            await asyncio.wait(
+                [asyncio.ensure_future(say()) for say in self.farewells], timeout=_FAREWELL_WITHIN_S
+            )
         for task in self._running:
             task.cancel()
         if self._running:
