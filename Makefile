@@ -41,7 +41,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 4 --dist loadfile
 
 # What needs root, Docker, PyTorch or Chromium. A check that cannot run here says why it skips.
-# They run one at a time: the advice on cores needs idle ones, and the replicated stack prints how long it took.
+# They run one at a time, since the advice on cores needs idle ones.
 test-system: $(VENV)/.dev torch
 	$(PIP) lightning transformers accelerate playwright schemathesis jupyterlab
 	$(BIN)/pytest tests/system
