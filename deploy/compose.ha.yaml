@@ -10,7 +10,12 @@ x-flags:
 x-two: &two
   scale: 2
 
+# On more than one thread, NATS 2.10.27 sometimes starts unable to vote: see docs/faults.md.
+x-one-thread: &one-thread
+  environment: {GOMAXPROCS: "1"}
+
 x-nats: &nats
+  <<: *one-thread
   image: nats:2
   restart: unless-stopped
   logging:
@@ -21,6 +26,7 @@ x-nats: &nats
 
 services:
   nats:
+    <<: *one-thread
     command: --config /etc/nats.ha.conf --name nats-1
     networks:
       default:

@@ -51,6 +51,11 @@ def test_there_are_three_servers_and_two_of_each_service(stack):
     assert found == dict.fromkeys(services, 2) | {"nats": 3}
 
 
+def test_no_server_can_lose_the_race_that_leaves_it_unable_to_vote(stack):
+    servers = [name for name in replaceable(stack) if "nats" in name]
+    assert stack.docker("inspect", "--format={{.Config.Env}}", *servers).count("GOMAXPROCS=1") == 3
+
+
 @pytest.mark.parametrize(("lose", "mend"), [("kill", "start"), ("pause", "unpause")])
 def test_scheduling_goes_on_without_any_one_container(stack, lose, mend):
     survivor = stack.client.submit(FOREVER, gpus=4, preempt="never").id
