@@ -40,6 +40,17 @@ def test_why_a_job_waits_and_until_when(cluster):
     assert (0 < sample["progress"] < 1, sample["gpu_percent"], sample["cores"] < 1) == (True, 0, True)
 
 
+def test_why_is_right_the_moment_after_a_submission(start):
+    cluster = start("--emulate-gpus", "4")
+    for _ in range(3):  # after which the ranker would go by their history
+        long = cluster.client.submit(FOREVER, gpus=4).id
+        until(lambda long=long: cluster.client.job(long).attempts)
+        short = cluster.client.submit(FOREVER, gpus=1).id
+        assert cluster.client.why(short).estimate.start_reason.startswith(f"once job {long} has made way")
+        for job in (short, long):
+            cluster.client.wait(cluster.client.cancel(job).id, timeout_s=60)
+
+
 def test_a_filter_takes_only_the_callers_own_jobs_unless_it_names_others(cluster):
     own, other, kept = (
         cluster.submit(FOREVER, name=name, user=user, hold=True)

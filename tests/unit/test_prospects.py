@@ -104,6 +104,16 @@ def test_a_job_that_will_preempt_starts_when_the_minimum_run_is_over():
     assert list(world.victims().values()) == [waiting]
 
 
+@pytest.mark.parametrize("policy", ["elas", "elas-plus"])
+def test_a_job_that_has_only_just_started_is_known_to_make_way(policy):
+    world = World(node("a", gpus=1), policy=policy, min_run=60)
+    world.start(gpus=1, preempt="requeue")
+    waiting = world.submit(gpus=1)
+    assert times(world, waiting)[0] == 60
+    world.now += 60
+    assert list(world.victims().values()) == [waiting]
+
+
 def test_a_dry_run_changes_nothing():
     world = World(node("a", gpus=2))
     world.start(gpus=1, preempt="never")

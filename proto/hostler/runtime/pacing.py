@@ -34,6 +34,7 @@ class Advice(Generic[T]):
     def __init__(self) -> None:
         self._message: T | None = None
         self._heard_at = 0.0
+        self._heard = asyncio.Event()
 
     @classmethod
     async def follow(
@@ -44,6 +45,8 @@ class Advice(Generic[T]):
         def hear(message: T, _: str) -> None:
             changed = message != advice.current
             advice._message, advice._heard_at = message, time.monotonic()
+            advice._heard.set()
+            advice._heard.clear()
             if changed:
                 on_change()
 
@@ -53,3 +56,10 @@ class Advice(Generic[T]):
     @property
     def current(self) -> T | None:
         return self._message if time.monotonic() - self._heard_at < EXPIRY_S else None
+
+    async def until(self, holds: Callable[[T], bool], timeout_s: float) -> None:
+        """It does not wait for a sender that has gone quiet."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while (message := self.current) is not None and not holds(message):
+                    await self._heard.wait()

@@ -131,7 +131,7 @@ class _Future:
         ends_in_s = None if other.is_replica else time_left(self._floor, other, self._now).in_s
         way = (
             preemptor.way(other)
-            if other.state == JobState.RUNNING and preemptor.outranks(self._job, other)
+            if other.state == JobState.RUNNING and preemptor.outranks(self._job, other, in_time=True)
             else ""
         )
         if not isinstance(way, str) and way.pays:

@@ -160,7 +160,8 @@ class Preemptor:
         in_vain = not isinstance(way, str) and may_refuse(other) and self._now < way.not_before
         return in_vain or isinstance(way, str) or not self._may_ask(job, other)
 
-    def outranks(self, job: Job, victim: Job) -> bool:
+    def outranks(self, job: Job, victim: Job, *, in_time: bool = False) -> bool:
+        """Two new jobs tie at 0. `in_time`, the one that runs falls behind."""
         ranking = self._ranking
         if (
             job.id not in ranking.waiting
@@ -174,7 +175,8 @@ class Preemptor:
                 return False
             if victim_over and not over and bool(job.size.gpus) == bool(victim.size.gpus):
                 return True
-        return ranking.waiting[job.id] < ranking.running[victim.id]
+        rank, victim_rank = ranking.waiting[job.id], ranking.running[victim.id]
+        return rank < victim_rank or (in_time and rank == victim_rank == 0 and not ranking.ordinal)
 
     def way(self, job: Job) -> Way | str:
         if job.id not in self._ways:

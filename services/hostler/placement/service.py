@@ -74,6 +74,7 @@ class Placement:
     def __init__(self, process: Process, follower: Follower) -> None:
         self._bus = process.bus
         self._config = process.config
+        self._follower = follower
         self._state = follower.state
         self._leadership = Leadership(follower)
         self._environments = store.environments(process.bus)
@@ -137,6 +138,7 @@ class Placement:
 
     async def _explain_start(self, question: ExplainStart) -> Prospect | str:
         """Or why not."""
+        await self._hear_of(question.job)
         state, began, now = self._state, time.monotonic(), time.time()
         if self._explained_at > began + _EXPLAINS_BURST_S:
             return "placement has been asked too much just now"
@@ -150,6 +152,13 @@ class Placement:
         found = prospect(floor, ranking, self._blocker, self._config, job, now)
         self._explained_at = max(began, self._explained_at) + (time.monotonic() - began) / _EXPLAINS_SHARE
         return found
+
+    async def _hear_of(self, number: int) -> None:
+        """A question can overtake the job's submission, and the ranking that has it."""
+        await self._follower.until(lambda: number <= self._state.last_job, HEARTBEAT_S / 2)
+        if (job := self._state.jobs.get(number)) and job.waits_for_room:
+            seq = self._state.seq
+            await self._ranking.until(lambda ranking: ranking.seq >= seq, 1.5 * HEARTBEAT_S)
 
     def _on_report(self, name: str) -> None:
         """Most reports are heartbeats that change nothing which a pass depends on."""
