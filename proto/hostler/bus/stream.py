@@ -7,6 +7,7 @@ from typing import Any
 
 import structlog
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError
 
@@ -18,6 +19,8 @@ from hostler.proto.events import Record
 log = structlog.get_logger()
 
 TIMEOUT_S = 3.0
+# NATS gives a new reader to any of the replicas, one that has just died included, and that never answers.
+_SHORT_TRIES_S = (0.5,) * 6
 _NAME = "HOSTLER_LEDGER"
 _WRONG_LAST_SEQUENCE = 10071
 
@@ -111,9 +114,9 @@ class LedgerStream:
         async def receive(raw: Msg) -> None:
             handle(raw.metadata.sequence.stream, raw.subject, raw.data)
 
-        self.bus.require_connection()
-        with as_bus_errors("following the ledger"):
-            subscription = await self._js.subscribe(
+        async def subscribe(timeout_s: float) -> Subscription:
+            self.bus.require_connection()
+            return await self.bus.client.jetstream(timeout=timeout_s).subscribe(
                 subjects.LEDGER,
                 stream=_NAME,
                 cb=receive,
@@ -122,6 +125,14 @@ class LedgerStream:
                     deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE, opt_start_seq=first_seq
                 ),
             )
+
+        with as_bus_errors("following the ledger"):
+            for timeout_s in _SHORT_TRIES_S if self.bus.replicas > 1 else ():
+                with contextlib.suppress(TimeoutError):
+                    subscription = await subscribe(timeout_s)
+                    break
+            else:
+                subscription = await subscribe(TIMEOUT_S)
         try:
             yield
         finally:
